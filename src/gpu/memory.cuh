@@ -1,9 +1,70 @@
-// Loads, stores and copies that say how they use the caches. For sm_80 and later, unless noted.
+// Loads, stores and copies that say how they use the caches. NVIDIA's need sm_80 or later.
 #pragma once
 
 #include "gpu/numbers.cuh"
 
 namespace sennit::gpu {
+
+// The most that a block may have, on every card that loads this target's code.
+#if defined(__gfx1250__)
+inline constexpr int kSharedBytes = 320 << 10;
+#elif defined(__gfx950__)
+inline constexpr int kSharedBytes = 160 << 10;
+#elif defined(SENNIT_AMD)
+inline constexpr int kSharedBytes = 64 << 10;
+#elif __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+inline constexpr int kSharedBytes = 227 << 10;
+#else
+inline constexpr int kSharedBytes = 99 << 10;
+#endif
+
+// The shared memory that the launch gave the block.
+template <class T>
+SENNIT_DEVICE T& dynamic_shared() {
+  static_assert(sizeof(T) <= kSharedBytes && alignof(T) <= alignof(Words));
+  extern __shared__ Words launch_shared[];
+  return *reinterpret_cast<T*>(launch_shared);
+}
+
+#ifdef SENNIT_AMD
+
+// As one value, which the compiler does not split, and as global memory, which spares it a flat access.
+template <int kBytes>
+using Raw = uint32_t __attribute__((ext_vector_type(kBytes / 4), may_alias));
+#define SENNIT_GLOBAL(type, pointer) ((type __attribute__((address_space(1)))*)(pointer))
+
+struct CachePolicy {
+  bool streaming;
+};
+
+SENNIT_DEVICE CachePolicy evict_first() { return {true}; }
+SENNIT_DEVICE CachePolicy evict_normal() { return {false}; }
+
+SENNIT_DEVICE Words load(const void* global, CachePolicy policy = evict_normal()) {
+  const auto* raw = SENNIT_GLOBAL(const Raw<16>, global);
+  return bits_as<Words>(policy.streaming ? __builtin_nontemporal_load(raw) : Raw<16>(*raw));
+}
+
+template <class T, int kCount>
+SENNIT_DEVICE void store(void* global, const Vector<T, kCount>& values) {
+  *SENNIT_GLOBAL(Raw<sizeof values>, global) = bits_as<Raw<sizeof values>>(values);
+}
+
+SENNIT_DEVICE void store(void* global, const Words& words) { store<uint32_t, 4>(global, words); }
+
+// A copy passes through registers, and is complete for this thread when it returns.
+SENNIT_DEVICE void copy_async(void* shared, const void* global, CachePolicy policy = evict_normal()) {
+  *static_cast<Raw<16>*>(shared) = bits_as<Raw<16>>(load(global, policy));
+}
+
+SENNIT_DEVICE void commit_copies() {}
+
+template <int kPending>
+SENNIT_DEVICE void wait_for_copies() {}
+
+SENNIT_DEVICE void prefetch_line(const void* global) { __builtin_prefetch(global); }
+
+#else
 
 SENNIT_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -26,6 +87,9 @@ SENNIT_DEVICE CachePolicy evict_normal() {
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));
   return policy;
 }
+
+// One 16-byte load.
+SENNIT_DEVICE Words load(const void* global) { return bits_as<Words>(*static_cast<const uint4*>(global)); }
 
 // Bypasses L1, so it sees what other blocks of this launch have published.
 SENNIT_DEVICE Words load_l2(const void* global, CachePolicy policy) {
@@ -75,5 +139,7 @@ SENNIT_DEVICE void wait_for_copies() {
 SENNIT_DEVICE void prefetch_line(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
+
+#endif
 
 }  // namespace sennit::gpu

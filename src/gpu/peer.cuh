@@ -1,12 +1,54 @@
 // Words that other GPUs, or the host, read and write while a kernel runs.
 #pragma once
 
-#include "gpu/numbers.cuh"
+#include "gpu/memory.cuh"
 #include "gpu/sync.cuh"
 
 namespace sennit::gpu {
 
-SENNIT_DEVICE uint32_t lanes_or(uint32_t bits) { return __reduce_or_sync(kAllLanes, bits); }
+#ifdef SENNIT_AMD
+
+template <class T>
+SENNIT_DEVICE T load_system(T& word) {
+  return __scoped_atomic_load_n(SENNIT_GLOBAL(T, &word), __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+
+template <class T>
+SENNIT_DEVICE void store_system(T& word, T value) {
+  __scoped_atomic_store_n(SENNIT_GLOBAL(T, &word), value, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+
+// No atomic access is wider than a word.
+SENNIT_DEVICE void load_system(const uint64_t* pair, uint64_t& first, uint64_t& second) {
+  first = load_system(pair[0]);
+  second = load_system(pair[1]);
+}
+
+SENNIT_DEVICE void store_system(uint64_t* pair, uint64_t first, uint64_t second) {
+  store_system(pair[0], first);
+  store_system(pair[1], second);
+}
+
+template <class T>
+SENNIT_DEVICE bool swap_if(T& word, T expected, T value) {
+  return __scoped_atomic_compare_exchange_n(&word, &expected, value, false, __ATOMIC_RELAXED,
+                                            __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+
+SENNIT_DEVICE bool set_if_zero(uint32_t& word, uint32_t value) { return swap_if(word, 0U, value); }
+
+SENNIT_DEVICE uint64_t fetch_add(uint64_t& word, uint64_t value) {
+  return __scoped_atomic_fetch_add(SENNIT_GLOBAL(uint64_t, &word), value, __ATOMIC_RELAXED,
+                                   __MEMORY_SCOPE_DEVICE);
+}
+
+SENNIT_DEVICE void add(uint64_t& word, uint64_t value) { fetch_add(word, value); }
+
+// The scope with no name is the system.
+SENNIT_DEVICE void system_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, ""); }
+SENNIT_DEVICE void system_acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
+
+#else
 
 template <class T>
 SENNIT_DEVICE auto system_word(T& word) {
@@ -69,11 +111,6 @@ SENNIT_DEVICE void system_acquire_fence() {
 #endif
 }
 
-// For a kernel that is launched programmatically wherever the GPU allows it.
-SENNIT_DEVICE void await_previous_kernel_if_any() {
-#if __CUDA_ARCH__ >= 900
-  await_previous_kernel();
 #endif
-}
 
 }  // namespace sennit::gpu

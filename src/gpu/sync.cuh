@@ -1,12 +1,52 @@
-// Ordering within a block, between blocks and between launches, on sm_90.
+// Ordering within a block, between blocks and between launches.
 #pragma once
-
-#include <cuda/atomic>
-#include <cuda/ptx>
 
 #include "gpu/lanes.cuh"
 
+#ifndef SENNIT_AMD
+#include <cuda/atomic>
+#include <cuda/ptx>
+#endif
+
 namespace sennit::gpu {
+
+#ifdef SENNIT_AMD
+
+// The device's scope spans its chiplets, each of which has an L2 of its own.
+template <class T>
+SENNIT_DEVICE T peek(T& word) {
+  return __scoped_atomic_load_n(&word, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
+
+template <class T>
+SENNIT_DEVICE T poll(T& word) {
+  return peek(word);
+}
+
+SENNIT_DEVICE uint32_t draw_ticket(uint32_t& counter) {
+  return __scoped_atomic_fetch_add(&counter, 1U, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
+
+SENNIT_DEVICE void raise_to(uint32_t& word, uint32_t value) {
+  __scoped_atomic_fetch_max(&word, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
+
+SENNIT_DEVICE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
+
+// The constant clock runs at 100 MHz, and on gfx90a at 25.
+SENNIT_DEVICE uint64_t nanoseconds() {
+#ifdef __gfx90a__
+  return __builtin_readsteadycounter() * 40;
+#else
+  return __builtin_readsteadycounter() * 10;
+#endif
+}
+
+SENNIT_DEVICE void report_timeout(uint32_t* flag) {
+  __scoped_atomic_store_n(flag, 1U, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+
+#else
 
 // A hardware barrier for kThreads of the block's threads, in whole warps. Id 0 is __syncthreads'.
 template <int kThreads>
@@ -39,6 +79,8 @@ SENNIT_DEVICE uint64_t poll(uint64_t& word) {
 // An increment, because the compiler would pool an add across the warp and stall on it at once.
 SENNIT_DEVICE uint32_t draw_ticket(uint32_t& counter) { return atomicInc(&counter, INT32_MAX); }
 
+SENNIT_DEVICE void raise_to(uint32_t& word, uint32_t value) { atomicMax(&word, value); }
+
 // Makes the reads that `poll` has done acquire, with no second trip to L2.
 SENNIT_DEVICE void acquire_fence() { cuda::ptx::fence(cuda::ptx::sem_acquire, cuda::ptx::scope_gpu); }
 
@@ -65,6 +107,15 @@ SENNIT_DEVICE void grow_registers() {
 template <int kRegisters>
 SENNIT_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+#endif
+
+// For a kernel that is launched programmatically wherever the GPU allows it.
+SENNIT_DEVICE void await_previous_kernel_if_any() {
+#if __CUDA_ARCH__ >= 900
+  await_previous_kernel();
+#endif
 }
 
 }  // namespace sennit::gpu

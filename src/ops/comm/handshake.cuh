@@ -1,4 +1,5 @@
-// The exchange of headers, by one whole warp. Lane 4r + i handles packet i of rank r's header.
+// The exchange of headers, by one warp. Lane 4r + i handles packet i of rank r's header. Of a wave's 64 lanes
+// the upper half has no rank, and need not exist.
 #pragma once
 
 #include "ops/comm/link.cuh"
@@ -28,7 +29,7 @@ class Handshake {
       }
       const uint32_t missing = gpu::lanes_or(waiting ? 1U << peer_ : 0);
       if (missing == 0) return compare();
-      link_.require(__all_sync(gpu::kAllLanes, patience.lasts(c_, Stage::kHeader, missing)));
+      link_.require(gpu::lanes_all(patience.lasts(c_, Stage::kHeader, missing)));
     }
   }
 
@@ -47,21 +48,21 @@ class Handshake {
       found = region.id == source.region;
       if (!found) raise_fault(c_, Fault::kReleased, 1U << peer_);
     }
-    link_.require(__all_sync(gpu::kAllLanes, found));
-    return __any_sync(gpu::kAllLanes, mine && source.region != 0);
+    link_.require(gpu::lanes_all(found));
+    return gpu::lanes_any(mine && source.region != 0);
   }
 
   // A word that no call had touched for 2^32 epochs would pass for new. So now and then the first block
   // retags a few old ones, and covers both inboxes in 2^23 calls. The swap yields to a peer's store.
   SENNIT_DEVICE void retag_old_words() const {
     constexpr uint32_t kPeriod = 128;
-    constexpr uint32_t kLines = sizeof(Inbox) / (gpu::kLanes * sizeof(uint64_t));
+    constexpr uint32_t kLines = sizeof(Inbox) / (kHeaderLanes * sizeof(uint64_t));
     constexpr uint32_t kOld = 1U << 30U;
-    static_assert(sizeof(Inbox) % (gpu::kLanes * sizeof(uint64_t)) == 0 && kLines * kPeriod <= 1U << 23U);
+    static_assert(sizeof(Inbox) % (kHeaderLanes * sizeof(uint64_t)) == 0 && kLines * kPeriod <= 1U << 23U);
     const uint32_t epoch = link_.epoch();
-    if (epoch % kPeriod >= 2) return;
+    if (epoch % kPeriod >= 2 || gpu::lane() >= kHeaderLanes) return;
     uint64_t& word =
-        reinterpret_cast<uint64_t*>(&link_.inbox())[epoch / kPeriod % kLines * gpu::kLanes + gpu::lane()];
+        reinterpret_cast<uint64_t*>(&link_.inbox())[epoch / kPeriod % kLines * kHeaderLanes + gpu::lane()];
     const uint64_t seen = gpu::load_system(word);
     if (epoch - static_cast<uint32_t>(seen >> 32U) > kOld)
       gpu::swap_if(word, seen, uint64_t{epoch - 2} << 32U);
@@ -70,7 +71,7 @@ class Handshake {
  private:
   static constexpr int kParts = sizeof(Header) / kPacketBytes;
   static constexpr int kSourcePart = sizeof(Signature) / kPacketBytes;
-  static_assert(kParts * kMaxRanks == gpu::kLanes && kSourcePart == kParts - 1);
+  static_assert(kParts * kMaxRanks == kHeaderLanes && kSourcePart == kParts - 1);
 
   SENNIT_DEVICE bool has_peer() const { return peer_ < c_.world && peer_ != c_.rank; }
   SENNIT_DEVICE Payload ours() const { return reinterpret_cast<const Payload*>(&c_.header)[part_]; }
@@ -81,15 +82,15 @@ class Handshake {
     const uint32_t others = gpu::lanes_or(differs ? 1U << peer_ : 0);
     if (others == 0) return;
     link_.require(false);
-    const int first = __ffs(static_cast<int>(others)) - 1;
+    const int first = gpu::lowest_bit(others);
     const uint32_t word = fault_word(Fault::kMismatch, 1U << first);
-    if (!__any_sync(gpu::kAllLanes, gpu::lane() == 0 && gpu::set_if_zero(fault_cell(c_), word))) return;
+    if (!gpu::lanes_any(gpu::lane() == 0 && gpu::set_if_zero(fault_cell(c_), word))) return;
     if (peer_ == first) {
       reinterpret_cast<Payload*>(&c_.report->ours)[part_] = ours();
       reinterpret_cast<Payload*>(&c_.report->theirs)[part_] = theirs_;
     }
     gpu::system_fence();
-    __syncwarp();
+    gpu::sync_lanes();
     if (gpu::lane() == 0) gpu::store_system(c_.report->fault, word);
   }
 

@@ -39,7 +39,6 @@ KernelSpec push_one_shot(const char* name) {
   return {
       .name = name,
       .source = "ops/comm/push.cu",
-      .targets = {"nvidia"},
       .threads = kThreads,
       .variant = static_cast<int>(Algorithm::kPushOneShot),
       .accepts =
@@ -54,7 +53,6 @@ KernelSpec push_one_shot(const char* name) {
 KernelSpec push_two_shot() {
   return {.name = "comm_all_reduce_push_two_shot",
           .source = "ops/comm/push.cu",
-          .targets = {"nvidia"},
           .threads = kThreads,
           .variant = static_cast<int>(Algorithm::kPushTwoShot),
           .accepts = [](const KernelSpec&,
@@ -67,7 +65,6 @@ KernelSpec push_two_shot() {
 KernelSpec for_any_size(const char* name, const char* source, Algorithm algorithm) {
   return {.name = name,
           .source = source,
-          .targets = {"nvidia"},
           .threads = kThreads,
           .variant = static_cast<int>(algorithm),
           .suits = always,

@@ -46,7 +46,7 @@ SENNIT_DEVICE void measure_collapsed(const Gradients& g, int64_t index, Token<kN
   float squares = 0;
   float dots[kN]{};
   float upstream[kN]{};
-#pragma unroll(kN == kFewStreams ? 4 : 1)
+SENNIT_UNROLL_BY(kN == kFewStreams ? 4 : 1)
   for (int column = gpu::lane(); column < p.hidden; column += kLanes) {
     float rows[kN];
     E::load_streams(p, p.rows(), index, column, rows);

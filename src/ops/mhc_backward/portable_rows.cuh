@@ -51,7 +51,7 @@ SENNIT_DEVICE void differentiate_norm_weight(const Arguments& a, const Span& spa
   const Params& p = g.call;
   if (span.column >= p.hidden) return;
   float sum = 0;
-#pragma unroll(kN == kFewStreams ? 4 : 1)
+SENNIT_UNROLL_BY(kN == kFewStreams ? 4 : 1)
   for (int64_t token = span.group; token < p.tokens && g.y != nullptr; token += a.groups) {
     const Factors<kN>& factors = static_cast<const Factors<kN>*>(a.factors)[token];
     float rows[kN];
@@ -79,7 +79,7 @@ SENNIT_DEVICE void find_row_gradients(const Gradients& g, const Factors<kN>& fac
   E::load_streams(p, p.rows(), token, column, rows);
   const float given = E::upstream(g, token, column);
   float projected[kN]{};
-#pragma unroll(kN == kFewStreams ? 8 : 1)
+SENNIT_UNROLL_BY(kN == kFewStreams ? 8 : 1)
   for (int o = 0; o < p.outputs; ++o) {
     SENNIT_UNROLL
     for (int j = 0; j < kN; ++j) {
