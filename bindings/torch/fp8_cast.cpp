@@ -34,7 +34,8 @@ void run(Cast& cast) {
 
   DeviceScope scope(x.device);
   args.stream = scope.stream();
-  cast.q = empty(x.device, cast.dtype ? dlpack_type("dtype", *cast.dtype) : kE4m3, shape_of(x));
+  cast.q = empty(x.device, cast.dtype ? dlpack_type("dtype", *cast.dtype) : sennit::fp8::e4m3_of(x.device),
+                 shape_of(x));
   cast.scale = allocate_scales(x, args.block, cast.flags == kUe8m0 ? kE8m0 : kFloat32);
   const OptionalTensor workspace = attach_workspace(x.device, args.workspace_bytes, args);
 

@@ -82,7 +82,7 @@ void allocate_outputs(Op op, const Problem& p, Returns returns, Call& call) {
   call.new_post_mix = tensor(kFloat32, {p.streams});
   call.new_comb_mix = tensor(kFloat32, {p.streams, p.streams});
   if (returns.quant == kNoQuant) return;
-  call.y_fp8 = tensor(kE4m3, {p.hidden});
+  call.y_fp8 = tensor(sennit::fp8::e4m3_of(p.device), {p.hidden});
   call.y_scale =
       returns.quant == kQuant1x32
           ? tensor(kE8m0, {ceil_div(p.hidden, 32)})

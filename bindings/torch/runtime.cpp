@@ -22,6 +22,8 @@ const auto& types() {
                                                      {aoti_torch_dtype_float16(), kFloat16},
                                                      {aoti_torch_dtype_float8_e4m3fn(), kE4m3},
                                                      {aoti_torch_dtype_float8_e5m2(), kE5m2},
+                                                     {aoti_torch_dtype_float8_e4m3fnuz(), kE4m3Fnuz},
+                                                     {aoti_torch_dtype_float8_e5m2fnuz(), kE5m2Fnuz},
                                                      {torch_dtype_float8_e8m0fnu(), kE8m0},
                                                      {aoti_torch_dtype_int32(), kInt32},
                                                      {aoti_torch_dtype_float64(), {kDLFloat, 64, 1}},

@@ -1,6 +1,7 @@
 /* Casts to FP8, and products of FP8 matrices with scales.
  *
- * FP8 is e4m3fn or e5m2. Casts to it round to nearest even, saturate, and keep NaN.
+ * FP8 is e4m3fn or e5m2, but on gfx942 e4m3fnuz or e5m2fnuz. A GPU refuses the other kind, and the CPU takes
+ * both. Casts to FP8 round to nearest even, saturate, and keep NaN.
  *
  * In every call all tensors lie on one device, and no output overlaps another tensor or the workspace.
  * A tensor is contiguous unless its field says otherwise. One with no elements may have NULL data.
@@ -18,7 +19,10 @@
 extern "C" {
 #endif
 
-/* For each block of x, with `largest` 448 for e4m3fn and 57344 for e5m2:
+/* The device's e4m3: e4m3fnuz on gfx942, and e4m3fn on any other and on the CPU. */
+SENNIT_API sennit_status sennit_fp8_e4m3_type(DLDevice device, DLDataType* type);
+
+/* For each block of x, with `largest` 448 for e4m3fn, 240 for e4m3fnuz and 57344 for either e5m2:
  *
  *   scale = max(max |x|, 1e-4) / largest;  q = cast(x (1 / scale))
  *
@@ -81,6 +85,9 @@ typedef struct sennit_fp8_scaled_mm_args {
 
   const DLTensor* out;      /* [M, N] bf16, fp16, fp32 or FP8 */
   const DLTensor* amax_out; /* optional: one fp32 value. It is NaN if any value is, and 0 if there is none. */
+
+  /* Default 0. If 1, a row's bits depend on neither M nor its place, which may cost time where M is small. */
+  const int32_t* batch_invariant;
 } sennit_fp8_scaled_mm_args;
 
 SENNIT_API sennit_status sennit_fp8_scaled_mm(const sennit_fp8_scaled_mm_args* args);
@@ -103,6 +110,8 @@ typedef struct sennit_fp8_scaled_mm_list_args {
 
   const DLTensor* const* out;
   const DLTensor* const* amax_out; /* optional */
+
+  const int32_t* batch_invariant; /* default 0 */
 } sennit_fp8_scaled_mm_list_args;
 
 SENNIT_API sennit_status sennit_fp8_scaled_mm_list(const sennit_fp8_scaled_mm_list_args* args);

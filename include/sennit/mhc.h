@@ -51,7 +51,7 @@ typedef struct sennit_mhc_args {
   const DLTensor* new_post_mix; /* as post_mix */
   const DLTensor* new_comb_mix; /* as comb_mix */
   const DLTensor* y;            /* as x; optional when y_fp8 is given */
-  const DLTensor* y_fp8;        /* optional: [T, H] e4m3fn */
+  const DLTensor* y_fp8;        /* optional: [T, H] e4m3fn or e4m3fnuz, as fp8.h says */
   /* Given exactly when y_fp8 is. Any strides that flatten to one for tokens and one for groups.
    * Its type selects the cast, and a last group may be short:
    *   fp32  [T, ceil(H / 128)]  groups of 128

@@ -30,6 +30,8 @@ inline constexpr DLDataType kFloat16{kDLFloat, 16, 1};
 inline constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
 inline constexpr DLDataType kE4m3{kDLFloat8_e4m3fn, 8, 1};
 inline constexpr DLDataType kE5m2{kDLFloat8_e5m2, 8, 1};
+inline constexpr DLDataType kE4m3Fnuz{kDLFloat8_e4m3fnuz, 8, 1};
+inline constexpr DLDataType kE5m2Fnuz{kDLFloat8_e5m2fnuz, 8, 1};
 inline constexpr DLDataType kE8m0{kDLFloat8_e8m0fnu, 8, 1};
 inline constexpr DLDataType kInt32{kDLInt, 32, 1};
 
@@ -177,6 +179,12 @@ struct ScaledMmListArgs : sennit_fp8_scaled_mm_list_args {
     struct_size = sizeof(sennit_fp8_scaled_mm_list_args);
   }
 };
+
+inline DLDataType e4m3_of(DLDevice device) {
+  DLDataType type{};
+  check(sennit_fp8_e4m3_type(device, &type));
+  return type;
+}
 
 inline void quantize(const QuantizeArgs& args) { check(sennit_fp8_quantize(&args)); }
 inline void scaled_mm(const ScaledMmArgs& args) { check(sennit_fp8_scaled_mm(&args)); }

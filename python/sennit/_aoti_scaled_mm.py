@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import ScalingType, SwizzleType
 
-from sennit import _fp8_ops
+from sennit import _fp8_ops, _fp8_types
 
 _GROUP = 128
 _V1 = torch.ops.aten._scaled_mm
@@ -87,9 +87,9 @@ def _translate(node: Node, is_v2: bool) -> tuple[Any, ...]:
     if a.device.type not in ("cpu", "cuda"):
         raise _UnservedError(f"it runs on {a.device}")
     for name, operand, scale in (("a", a, scale_a), ("b", b, scale_b)):
-        _expect_type(name, operand.dtype, _fp8_ops.FP8_TYPES)
+        _expect_type(name, operand.dtype, _fp8_types.taken(a.device))
         _expect_type(f"scale_{name}", scale.dtype, (torch.float32,))
-    _expect_type("the result", out_dtype, _fp8_ops.OUT_TYPES)
+    _expect_type("the result", out_dtype, (*_fp8_ops.WIDE_TYPES, *_fp8_types.taken(a.device)))
     if not any(named in (None, recipe) for recipe in _fitting_recipes(a, b, scale_a, scale_b)):
         raise _UnservedError(
             f"scales {list(scale_a.shape)} and {list(scale_b.shape)} do not fit Sennit's "

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sennit import _autograd, _mhc_ops, _ops
+from sennit import _autograd, _fp8_types, _mhc_ops, _ops
 
 QUANTIZE: _ops.Op = torch.ops.sennit.sennit_fp8_quantize.default
 SCALED_MM: _ops.Op = torch.ops.sennit.sennit_fp8_scaled_mm.default
@@ -17,8 +17,9 @@ UE8M0 = 1  # a bit of the cast's `flags`
 FAST_ACCUM = 1  # a bit of the products' `flags`
 ALL = -1  # in a block: the whole dimension
 
-FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-OUT_TYPES = (torch.bfloat16, torch.float16, torch.float32, *FP8_TYPES)
+FP8_TYPES = (*_fp8_types.OCP, *_fp8_types.FNUZ)
+WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+OUT_TYPES = (*WIDE_TYPES, *FP8_TYPES)
 
 
 def allocate_result(a: Tensor, b: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -43,7 +44,7 @@ def _allocate_scales(x: Tensor, block: Sequence[int] | None, dtype: torch.dtype)
 
 def _quantize(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
     x = arguments["x"]
-    q = x.new_empty(x.shape, dtype=arguments["dtype"] or torch.float8_e4m3fn)
+    q = x.new_empty(x.shape, dtype=arguments["dtype"] or _fp8_types.own(x.device)[0])
     scale_dtype = torch.float8_e8m0fnu if arguments["flags"] & UE8M0 else torch.float32
     return q, _allocate_scales(x, arguments["block"], scale_dtype)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sennit import _mhc_autograd, _ops
+from sennit import _fp8_types, _mhc_autograd, _ops
 
 POST_PRE: _ops.Op = torch.ops.sennit.sennit_mhc_post_pre.default
 POST_PRE_OUT: _ops.Op = torch.ops.sennit.sennit_mhc_post_pre_out.default
@@ -101,7 +101,7 @@ def allocate(field: str, sizes: Sizes, quant: int = NO_QUANT) -> Tensor:
         "post_mix": ((streams,), torch.float32),
         "comb_mix": ((streams, streams), torch.float32),
         "y": ((hidden,), like.dtype),
-        "y_fp8": ((hidden,), torch.float8_e4m3fn),
+        "y_fp8": ((hidden,), _fp8_types.own(like.device)[0]),
         "y_scale": (((hidden + 31) // 32,), SCALE_TYPES[QUANT_1X32]),
     }[field]
     return like.new_empty((*leading, *trailing), dtype=dtype)

@@ -11,6 +11,10 @@ PREFIX = Path(__file__).parent
 # DLDeviceType
 CPU = 1
 CUDA = 2
+ROCM = 10
+
+# DLDataTypeCode
+_E4M3_FNUZ = 11
 
 # sennit_status
 INVALID_VALUE = 1
@@ -83,6 +87,13 @@ def device_count(device_type: int) -> int:
     count = ctypes.c_int32()
     check(library().sennit_device_count(device_type, ctypes.byref(count)))
     return count.value
+
+
+def uses_fnuz(device: Device) -> bool:
+    """Whether the device's own FP8 is of the `fnuz` kind."""
+    dtype = (ctypes.c_uint8 * 4)()  # a DLDataType
+    check(library().sennit_fp8_e4m3_type(device, dtype))
+    return dtype[0] == _E4M3_FNUZ
 
 
 def describe(device: Device) -> DeviceInfo:

@@ -2,6 +2,9 @@
 
 The tensors' device picks the back end. Any strides are served, by a copy where need be. Wrong input
 raises ValueError or TypeError with nothing written. There is no backward pass.
+
+FP8 is `float8_e4m3fn` or `float8_e5m2`, but on gfx942 `float8_e4m3fnuz` or `float8_e5m2fnuz`. A GPU
+refuses the other kind, and the CPU takes both.
 """
 
 from collections.abc import Sequence
@@ -10,14 +13,19 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from sennit import _autograd, _fp8_ops, _ops
+from sennit import _autograd, _fp8_ops, _fp8_types, _ops
 
-__all__ = ["Block", "ScaleFormat", "quantize", "scaled_mm", "scaled_mm_list"]
+__all__ = ["Block", "ScaleFormat", "e4m3", "quantize", "scaled_mm", "scaled_mm_list"]
 
 Block = tuple[int, int | None] | None
 ScaleFormat = Literal["f32", "ue8m0"]
 
 _BLOCKS = ((1, None), (1, 32), (1, 128), (128, 128))
+
+
+def e4m3(device: torch.device | str) -> torch.dtype:
+    """The device's e4m3: `float8_e4m3fnuz` on gfx942, and `float8_e4m3fn` elsewhere."""
+    return _fp8_types.own(torch.device(device))[0]
 
 
 def quantize(
@@ -36,7 +44,7 @@ def quantize(
         block: None for the whole tensor, (1, None) for a row, (1, 32), (1, 128) or (128, 128). A last
             block may be short. The fp32 scales of (1, 128) are column-major, as the mHC boundary's are.
         scale_format: "ue8m0" rounds each scale up to a power of two, and returns `float8_e8m0fnu`.
-        dtype: `float8_e5m2`, or by default the device's e4m3.
+        dtype: an FP8 type that the device takes. By default its e4m3.
     """
     if scale_format not in ("f32", "ue8m0"):
         raise ValueError(f"scale_format: expected 'f32' or 'ue8m0', got {scale_format!r}")

@@ -10,17 +10,20 @@ namespace sennit {
 
 // A sign, kExponent bits and kMantissa bits. `kLargest` encodes the largest finite value; what follows
 // it is infinity if `kHasInfinity`, and then NaN. With `kSaturates`, overflow gives the largest value.
+// Where nothing follows it the format is `fnuz`: its bias is one more, and NaN takes the place of -0.
 template <class Bits, int kExponent, int kMantissa, uint32_t kLargest, bool kHasInfinity, bool kSaturates>
 struct NarrowFloat {
   static constexpr int kDropped = 23 - kMantissa;  // the low bits of an fp32 that it lacks
   static constexpr uint32_t kSign = 1U << (kExponent + kMantissa);
-  static constexpr uint32_t kNan = kSign - 1;
+  static constexpr bool kFnuz = kLargest == kSign - 1;
+  static constexpr uint32_t kNan = kFnuz ? kSign : kSign - 1;
   static constexpr uint32_t kOverflow = kSaturates ? kLargest : kLargest + 1;
   // As fp32 bits: the difference of the biases, the least normal value, and the power of two whose
   // last place is this format's least subnormal.
-  static constexpr uint32_t kRebias = (128U - (1U << (kExponent - 1))) << 23U;
+  static constexpr uint32_t kRebias = ((kFnuz ? 127U : 128U) - (1U << (kExponent - 1))) << 23U;
   static constexpr uint32_t kLeastNormal = kRebias + (1U << 23U);
   static constexpr uint32_t kSubnormalBase = kLeastNormal + (uint32_t{kDropped} << 23U);
+  static constexpr uint32_t kLargestFloat = (kLargest << kDropped) + kRebias;
 
   NarrowFloat() = default;
 
@@ -34,11 +37,13 @@ struct NarrowFloat {
       code =
           std::min((magnitude - kRebias + below_half + (magnitude >> kDropped & 1U)) >> kDropped, kOverflow);
     }
-    bits = static_cast<Bits>((bits_as<uint32_t>(value) >> 31U) * kSign | code);
+    const uint32_t sign = kFnuz && code == 0 ? 0 : bits_as<uint32_t>(value) >> 31U;
+    bits = static_cast<Bits>(sign * kSign | code);
   }
 
   explicit operator float() const {
     if constexpr (kRebias == 0) return bits_as<float>(uint32_t{bits} << kDropped);
+    if (kFnuz && bits == kNan) return bits_as<float>(0x7FC00000U);
     const uint32_t code = bits & ~kSign;
     uint32_t magnitude = (code << kDropped) + kRebias;
     if (code < 1U << kMantissa) {
@@ -56,5 +61,10 @@ using BFloat16 = NarrowFloat<uint16_t, 8, 7, 0x7F7F, true, false>;
 using Float16 = NarrowFloat<uint16_t, 5, 10, 0x7BFF, true, false>;
 using E4m3 = NarrowFloat<uint8_t, 4, 3, 0x7E, false, true>;  // saturates, as a GPU's `satfinite` cast does
 using E5m2 = NarrowFloat<uint8_t, 5, 2, 0x7B, true, true>;
+using E4m3Fnuz = NarrowFloat<uint8_t, 4, 3, 0x7F, false, true>;
+using E5m2Fnuz = NarrowFloat<uint8_t, 5, 2, 0x7F, false, true>;
+
+template <class T>
+concept Fp8 = sizeof(T) == 1;
 
 }  // namespace sennit

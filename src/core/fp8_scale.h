@@ -1,6 +1,6 @@
 // How a group's largest magnitude becomes its FP8 scale. Every back end casts with these.
 //
-// A value is cast as e4m3(value * (1 / scale)), to nearest even and saturating, with a correctly
+// A value is cast as fp8(value * (1 / scale)), to nearest even and saturating, with a correctly
 // rounded division. `amax` skips NaNs, as fmaxf does: a NaN becomes a NaN byte and spares its group.
 #pragma once
 
@@ -8,11 +8,19 @@
 
 namespace sennit {
 
-inline constexpr float kE4m3Largest = 448.0F;
 inline constexpr float kSmallestAmax = 1e-4F;  // keeps the scale of an all-zero group finite
 
-SENNIT_INLINE float fp8_scale(float amax, float largest = kE4m3Largest) {
-  return (amax > kSmallestAmax ? amax : kSmallestAmax) / largest;
+// FP8 is of two kinds, OCP's and `fnuz`, and each has an e4m3 and an e5m2. A GPU has one kind.
+SENNIT_INLINE constexpr bool is_e4m3(Type type) { return type == Type::kE4m3 || type == Type::kE4m3Fnuz; }
+SENNIT_INLINE constexpr bool is_fnuz(Type type) { return type == Type::kE4m3Fnuz || type == Type::kE5m2Fnuz; }
+
+SENNIT_INLINE constexpr float fp8_largest(Type type) {
+  if (!is_e4m3(type)) return 57344.0F;
+  return is_fnuz(type) ? 240.0F : 448.0F;
+}
+
+SENNIT_INLINE float fp8_scale(float amax, Type type) {
+  return (amax > kSmallestAmax ? amax : kSmallestAmax) / fp8_largest(type);
 }
 
 // The biased exponent of the least power of two that is at least `scale`: its UE8M0 byte.

@@ -34,6 +34,16 @@ SENNIT_INLINE To bits_as(const From& from) {
 }
 
 // Element types, as kernels are told them.
-enum class Type : int32_t { kBFloat16, kFloat16, kFloat32, kE4m3, kE5m2, kE8m0, kInt32 };
+enum class Type : int32_t {
+  kBFloat16,
+  kFloat16,
+  kFloat32,
+  kE4m3,
+  kE5m2,
+  kE8m0,
+  kInt32,
+  kE4m3Fnuz,
+  kE5m2Fnuz
+};
 
 }  // namespace sennit

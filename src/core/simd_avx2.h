@@ -50,15 +50,18 @@ struct Avx2 {
   static void store(Float16* to, Floats value) { store_halves(to, to_float16(value)); }
   static void store(BFloat16* to, Floats value) { store_halves(to, narrow(round_to_high_half(value) >> 16)); }
 
-  static void store(E4m3* to, Floats value) {
-    const Floats clamped = _mm256_min_ps(magnitude(value), splat(448.0F));
+  template <Fp8 T>
+  static void store(T* to, Floats value) {
+    constexpr uint32_t kBelowHalf = (1U << (T::kDropped - 1)) - 1;
+    const Floats clamped = _mm256_min_ps(magnitude(value), splat(bits_as<float>(T::kLargestFloat)));
     const auto bits = reinterpret_cast<Words>(clamped);
-    const Words normal = (bits - E4m3::kRebias + 0x7FFFFU + (bits >> 20 & 1U)) >> 20;
+    const Words normal = (bits - T::kRebias + kBelowHalf + (bits >> T::kDropped & 1U)) >> T::kDropped;
     const Words subnormal =
-        reinterpret_cast<Words>(clamped + bits_as<float>(E4m3::kSubnormalBase)) - E4m3::kSubnormalBase;
-    const Words code = clamped < bits_as<float>(E4m3::kLeastNormal) ? subnormal : normal;
-    const Words sign = reinterpret_cast<Words>(value) >> 24 & E4m3::kSign;
-    const __m128i halves = narrow(sign | code | (is_nan(value) & E4m3::kNan));
+        reinterpret_cast<Words>(clamped + bits_as<float>(T::kSubnormalBase)) - T::kSubnormalBase;
+    const Words code = clamped < bits_as<float>(T::kLeastNormal) ? subnormal : normal;
+    Words bytes = (reinterpret_cast<Words>(value) >> 24 & T::kSign) | code;
+    if constexpr (T::kFnuz) bytes &= ~(reinterpret_cast<Words>(code == 0) | is_nan(value));
+    const __m128i halves = narrow(bytes | (is_nan(value) & T::kNan));
     _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi16(halves, halves));
   }
 

@@ -48,7 +48,8 @@ struct Avx512 {
         to, _mm512_maskz_cvtepi32_epi16(kAll, reinterpret_cast<__m512i>(round_to_high_half(value) >> 16)));
   }
 
-  static void store(E4m3* to, Floats value) {
+  template <Fp8 T>
+  static void store(T* to, Floats value) {
     Avx2::store(to, low(value));
     Avx2::store(to + Avx2::kLanes, high(value));
   }

@@ -16,13 +16,15 @@ struct TypeInfo {
 };
 
 // In the order of Type.
-constexpr std::array<TypeInfo, 7> kTypes{{{kBFloat16, "bfloat16"},
+constexpr std::array<TypeInfo, 9> kTypes{{{kBFloat16, "bfloat16"},
                                           {kFloat16, "float16"},
                                           {kFloat32, "float32"},
                                           {kE4m3, "float8_e4m3fn"},
                                           {kE5m2, "float8_e5m2"},
                                           {kE8m0, "float8_e8m0fnu"},
-                                          {kInt32, "int32"}}};
+                                          {kInt32, "int32"},
+                                          {kE4m3Fnuz, "float8_e4m3fnuz"},
+                                          {kE5m2Fnuz, "float8_e5m2fnuz"}}};
 
 // No address space is this large, so sums and products of checked sizes cannot overflow.
 constexpr int64_t kMaxElements = int64_t{1} << 56;

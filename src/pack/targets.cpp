@@ -163,6 +163,8 @@ std::optional<TargetId> best_target(std::string_view device) {
   return best;
 }
 
+bool uses_fnuz(std::string_view device) { return device.substr(0, device.find(':')) == "gfx942"; }
+
 bool is_better(const TargetId& a, const TargetId& b) {
   return std::tuple(a.target, a.sramecc, a.xnack) > std::tuple(b.target, b.sramecc, b.xnack);
 }

@@ -95,6 +95,9 @@ bool can_load(std::string_view device, const TargetId& target);
 // The target that gets the most from a device, if any can be loaded there.
 std::optional<TargetId> best_target(std::string_view device);
 
+// Whether a device's FP8 is of the `fnuz` kind. It is cheap enough to ask on every call.
+bool uses_fnuz(std::string_view device);
+
 // Of two targets that one device can load, whether `a` gets more from it.
 bool is_better(const TargetId& a, const TargetId& b);
 

@@ -102,8 +102,8 @@ def with_scale_b(scale_b, k=K):
 
 UNSERVED = {
     "scale_result": lambda: (lambda *given: torch._scaled_mm(*given, None, given[2]), operands("tensor")),
-    "a is torch.float8_e4m3fnuz": lambda: (
-        lambda a, *rest: torch._scaled_mm(a.view(torch.float8_e4m3fnuz), *rest),
+    "a is torch.float8_e8m0fnu": lambda: (
+        lambda a, *rest: torch._scaled_mm(a.view(torch.float8_e8m0fnu), *rest),
         operands("tensor"),
     ),
     "do not fit Sennit's tensor, row or block": lambda: (

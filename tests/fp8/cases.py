@@ -10,6 +10,7 @@ from mhc.cases import bits
 from sennit import fp8
 
 E4M3, E5M2 = FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+FNUZ_TYPES = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 OUT_TYPES = (*WIDE_TYPES, *FP8_TYPES)
 
@@ -30,7 +31,7 @@ def blocks(size):
 def cast(values, dtype):
     """PyTorch's cast, made to saturate for FP8."""
     values = values.float()
-    if dtype in FP8_TYPES:
+    if dtype in (*FP8_TYPES, *FNUZ_TYPES):
         values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     return values.to(dtype)
 

@@ -10,6 +10,7 @@ from sennit import fp8
 from .cases import E4M3, activations, exact_case, is_poisoned, poisoned
 from .test_list import list_arguments, qkv
 
+ANY_FP8 = "float8_e4m3fn or float8_e5m2 or float8_e4m3fnuz or float8_e5m2fnuz"
 RECIPES_ACCEPTED = (
     "scale_a and scale_b: for [5, 272] by [272, 136], expected one value each, [5, 1] and [1, 136], "
     "or [5, 3] and [3, 2], got "
@@ -33,15 +34,15 @@ def ones(*shape, dtype=torch.float32):
             "a",
             ones(5, 272, dtype=torch.bfloat16),
             TypeError,
-            "a: expected float8_e4m3fn or float8_e5m2, got bf",
+            f"a: expected {ANY_FP8}, got bf",
         ),
         (
             "a",
             ones(5, 272, dtype=torch.uint8),
             TypeError,
-            "a: expected float8_e4m3fn or float8_e5m2, got uint8",
+            f"a: expected {ANY_FP8}, got uint8",
         ),
-        ("a", ones(5, 272, dtype=torch.float8_e4m3fnuz), TypeError, "a: expected"),
+        ("a", ones(5, 272, dtype=torch.float8_e8m0fnu), TypeError, "a: expected"),
         ("a", lambda _: None, TypeError, "a: expected a tensor"),
         (
             "b",
@@ -49,7 +50,7 @@ def ones(*shape, dtype=torch.float32):
             ValueError,
             "b: expected shape [272, N] to match a [5, 272], got [136",
         ),
-        ("b", ones(272, 136), TypeError, "b: expected float8_e4m3fn or float8_e5m2, got float32"),
+        ("b", ones(272, 136), TypeError, f"b: expected {ANY_FP8}, got float32"),
         ("scale_a", ones(5), ValueError, RECIPES_ACCEPTED + "[5] and [3, 2]"),
         ("scale_a", ones(5, 1), ValueError, RECIPES_ACCEPTED + "[5, 1] and [3, 2]"),
         ("scale_a", ones(5, 9), ValueError, RECIPES_ACCEPTED + "[5, 9] and [3, 2]"),

@@ -60,6 +60,11 @@ sennit_status multiply(const ProductArgs* given) {
 }  // namespace
 }  // namespace sennit::fp8
 
+sennit_status sennit_fp8_e4m3_type(DLDevice device, DLDataType* type) {
+  using namespace sennit;
+  return guarded([=] { required(type, "type") = fp8::uses_fnuz(device) ? kE4m3Fnuz : kE4m3; });
+}
+
 sennit_status sennit_fp8_quantize(const sennit_fp8_quantize_args* args) {
   return sennit::guarded([=] { sennit::fp8::cast(sennit::fp8::read_args(args)); });
 }

@@ -7,6 +7,7 @@
 
 #include "core/status.h"
 #include "core/tensor.h"
+#include "ops/fp8/kinds.h"
 #include "ops/fp8/params.h"
 
 namespace sennit::fp8 {
@@ -21,6 +22,10 @@ inline void expect_one_value(const Argument& tensor) {
   if (tensor.elements() == 1) return;
   fail(SENNIT_INVALID_VALUE, "{}: expected one value, got shape {}", tensor.name(),
        dims_text(tensor.shape()));
+}
+
+inline Type expect_fp8(const Argument& tensor) {
+  return expect_own_kind(tensor, {Type::kE4m3, Type::kE5m2, Type::kE4m3Fnuz, Type::kE5m2Fnuz});
 }
 
 struct CheckedCast {

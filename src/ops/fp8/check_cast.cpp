@@ -67,7 +67,7 @@ CheckedCast check_cast(const sennit_fp8_quantize_args& args) {
   const Argument x("x", args.x);
   QuantizeParams p = measure(x, args.block);
   const Argument q("q", args.q);
-  p.q_type = q.expect_type({Type::kE4m3, Type::kE5m2});
+  p.q_type = expect_fp8(q);
   q.expect_shape(x.shape(), {});
   const Argument scale("scale", args.scale);
   p.scale_type = scale.expect_type({Type::kFloat32, Type::kE8m0});

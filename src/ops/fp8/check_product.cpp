@@ -104,6 +104,12 @@ void* locate_value(const std::string& name, const DLTensor* tensor, Footprint& f
   return footprint.strided(*value, 1, written);
 }
 
+int32_t flag(const char* name, const int32_t* given) {
+  const int32_t value = given != nullptr ? *given : 0;
+  if (value != 0 && value != 1) fail(SENNIT_INVALID_VALUE, "{}: expected 0 or 1, got {}", name, value);
+  return value;
+}
+
 // Checks what a call's products share, and then each product against that and against the others.
 class Checker {
  public:
@@ -112,17 +118,15 @@ class Checker {
       : a_(operand("a", args.a, "[M, K]")),
         scale_a_(optional_fp32("scale_a", args.scale_a)),
         footprint_(a_, false) {
-    shared_.a_type = a_.expect_type({Type::kE4m3, Type::kE5m2});
+    shared_.a_type = expect_fp8(a_);
     shared_.m = static_cast<int32_t>(a_.shape()[0]);
     shared_.k = static_cast<int32_t>(a_.shape()[1]);
     shared_.a = locate_operand(a_, 1, footprint_, shared_.a_stride);
     if (is_single(scale_a_) || scale_a_->shape().size() == 2) {  // any other fits no recipe
       shared_.scale_a = locate_scale(scale_a_, footprint_);
     }
-    shared_.fast_accum = args.use_fast_accum != nullptr ? *args.use_fast_accum : 0;
-    if (shared_.fast_accum != 0 && shared_.fast_accum != 1) {
-      fail(SENNIT_INVALID_VALUE, "use_fast_accum: expected 0 or 1, got {}", shared_.fast_accum);
-    }
+    shared_.fast_accum = flag("use_fast_accum", args.use_fast_accum);
+    shared_.batch_invariant = flag("batch_invariant", args.batch_invariant);
   }
 
   [[nodiscard]] DLDevice device() const { return footprint_.device(); }
@@ -143,7 +147,7 @@ class Checker {
 
  private:
   void check_b(const Argument& b, ProductParams& p) {
-    p.b_type = b.expect_type({Type::kE4m3, Type::kE5m2});
+    p.b_type = expect_fp8(b);
     if (b.shape()[0] != p.k) {
       fail(SENNIT_INVALID_VALUE, "{}: expected shape [{}, N] to match a {}, got {}", b.name(), p.k,
            dims_text(a_.shape()), dims_text(b.shape()));
@@ -159,7 +163,8 @@ class Checker {
   }
 
   void check_out(const Argument& out, ProductParams& p) {
-    p.out_type = out.expect_type({Type::kBFloat16, Type::kFloat16, Type::kFloat32, Type::kE4m3, Type::kE5m2});
+    p.out_type = expect_own_kind(out, {Type::kBFloat16, Type::kFloat16, Type::kFloat32, Type::kE4m3,
+                                       Type::kE5m2, Type::kE4m3Fnuz, Type::kE5m2Fnuz});
     out.expect_shape({}, {p.m, p.n});
     p.out = footprint_.write(out, kGpuAlignment);
   }

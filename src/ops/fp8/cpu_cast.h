@@ -13,6 +13,14 @@ void convert(const From* from, int64_t count, float factor, To* to) {
   for (; i < count; ++i) to[i] = static_cast<To>(static_cast<float>(from[i]) * factor);
 }
 
+template <class Isa, class From>
+void convert_to_fp8(const From* from, int64_t count, float factor, Type type, void* to) {
+  if (type == Type::kE4m3) return convert<Isa>(from, count, factor, static_cast<E4m3*>(to));
+  if (type == Type::kE5m2) return convert<Isa>(from, count, factor, static_cast<E5m2*>(to));
+  if (type == Type::kE4m3Fnuz) return convert<Isa>(from, count, factor, static_cast<E4m3Fnuz*>(to));
+  convert<Isa>(from, count, factor, static_cast<E5m2Fnuz*>(to));
+}
+
 template <class Isa>
 class Cast {
  public:
@@ -65,8 +73,7 @@ class Cast {
   template <class T>
   static void cast_from(const QuantizeParams& p, int64_t first, int64_t count, float factor) {
     const T* x = static_cast<const T*>(p.x) + first;
-    if (p.q_type == Type::kE4m3) return convert<Isa>(x, count, factor, reinterpret_cast<E4m3*>(p.q) + first);
-    convert<Isa>(x, count, factor, reinterpret_cast<E5m2*>(p.q) + first);
+    convert_to_fp8<Isa>(x, count, factor, p.q_type, p.q + first);
   }
 };
 

@@ -73,6 +73,8 @@ class Patch {
   static void widen(const uint8_t* bytes, Type type, int count, float* to) {
     if (type == Type::kE4m3) convert<Isa>(reinterpret_cast<const E4m3*>(bytes), count, 1.0F, to);
     if (type == Type::kE5m2) convert<Isa>(reinterpret_cast<const E5m2*>(bytes), count, 1.0F, to);
+    if (type == Type::kE4m3Fnuz) convert<Isa>(reinterpret_cast<const E4m3Fnuz*>(bytes), count, 1.0F, to);
+    if (type == Type::kE5m2Fnuz) convert<Isa>(reinterpret_cast<const E5m2Fnuz*>(bytes), count, 1.0F, to);
     std::fill(to + count, to + round_up(count, kLanes), 0.0F);
   }
 
@@ -146,17 +148,16 @@ class Patch {
   }
 
   void store_row(const float* values, int64_t offset) const {
-    if (p_.out_type == Type::kBFloat16) return store_row<BFloat16>(values, offset);
-    if (p_.out_type == Type::kFloat16) return store_row<Float16>(values, offset);
-    if (p_.out_type == Type::kE4m3) return store_row<E4m3>(values, offset);
-    if (p_.out_type == Type::kE5m2) return store_row<E5m2>(values, offset);
-    store_row<float>(values, offset);
+    const float factor = p_.scale_result != nullptr ? *p_.scale_result : 1.0F;
+    if (p_.out_type == Type::kBFloat16) return convert<Isa>(values, columns_, factor, out<BFloat16>(offset));
+    if (p_.out_type == Type::kFloat16) return convert<Isa>(values, columns_, factor, out<Float16>(offset));
+    if (p_.out_type == Type::kFloat32) return convert<Isa>(values, columns_, factor, out<float>(offset));
+    convert_to_fp8<Isa>(values, columns_, factor, p_.out_type, out<uint8_t>(offset));
   }
 
   template <class T>
-  void store_row(const float* values, int64_t offset) const {
-    const float factor = p_.scale_result != nullptr ? *p_.scale_result : 1.0F;
-    convert<Isa>(values, columns_, factor, static_cast<T*>(p_.out) + offset);
+  [[nodiscard]] T* out(int64_t offset) const {
+    return static_cast<T*>(p_.out) + offset;
   }
 
   const ProductParams& p_;

@@ -7,7 +7,6 @@
 namespace sennit::fp8 {
 
 inline constexpr int kScaleBlock = 128;
-inline constexpr float kE5m2Largest = 57344.0F;
 
 // A matrix with any strides, in elements. A stride of zero repeats a value.
 template <class T>
@@ -32,7 +31,7 @@ struct QuantizeParams {
   int64_t rows;
   int64_t columns;
   Type type;        // of x: bf16, fp16 or fp32
-  Type q_type;      // e4m3 or e5m2
+  Type q_type;      // FP8, and on a GPU of its own kind
   Type scale_type;  // fp32, or e8m0 if power_of_two
   Block block;
   int32_t power_of_two;
@@ -40,7 +39,7 @@ struct QuantizeParams {
 
 // Returns what a block with this largest magnitude is multiplied by, and stores its scale if `store`.
 SENNIT_INLINE float emit_scale(const QuantizeParams& p, int64_t row, int64_t column, float amax, bool store) {
-  float scale = fp8_scale(amax, p.q_type == Type::kE4m3 ? kE4m3Largest : kE5m2Largest);
+  float scale = fp8_scale(amax, p.q_type);
   const uint32_t byte = ue8m0_ceil(scale);
   if (p.power_of_two != 0) scale = ue8m0_value(byte);
   if (store && p.scale_type == Type::kE8m0) *p.scale.at(row, column) = static_cast<uint8_t>(byte);
@@ -70,12 +69,13 @@ struct ProductParams {
   int32_t m;
   int32_t n;
   int32_t k;
-  Type a_type;     // e4m3 or e5m2
+  Type a_type;     // FP8, and on a GPU of its own kind
   Type b_type;     // likewise
   Type bias_type;  // bf16, fp16 or fp32
-  Type out_type;   // any of those five
+  Type out_type;   // any of those
   Recipe recipe;
   int32_t fast_accum;
+  int32_t batch_invariant;  // a row's bits must not depend on m
 };
 
 }  // namespace sennit::fp8

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/status.h"
+#include "ops/fp8/kinds.h"
 
 namespace sennit::mhc {
 namespace {
@@ -217,7 +218,7 @@ void CheckedCall::check_y() {
   }
   if (args_.y_fp8 == nullptr) return;
   const Argument y_fp8("y_fp8", args_.y_fp8);
-  y_fp8.expect_type({Type::kE4m3});
+  params_.fp8_type = fp8::expect_own_kind(y_fp8, {Type::kE4m3, Type::kE4m3Fnuz});
   y_fp8.expect_shape(leading_, {params_.hidden});
   params_.y_fp8 = static_cast<uint8_t*>(footprint_.write(y_fp8, kVector));
   check_y_scales();

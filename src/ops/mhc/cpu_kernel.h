@@ -208,8 +208,14 @@ class Kernel {
 
   // Step 6. The row's padding is zero or NaN, so a short group's largest magnitude ignores it.
   static void quantize(const Params& p, int token, const float* y) {
+    if (is_fnuz(p.fp8_type)) return quantize_to<E4m3Fnuz>(p, token, y);
+    quantize_to<E4m3>(p, token, y);
+  }
+
+  template <Fp8 T>
+  static void quantize_to(const Params& p, int token, const float* y) {
     const int size = group_size(p.quant);
-    E4m3* bytes = reinterpret_cast<E4m3*>(p.y_fp8) + offset(p, token);
+    T* bytes = reinterpret_cast<T*>(p.y_fp8) + offset(p, token);
     for (int group = 0; group * size < p.hidden; ++group) {
       const int end = std::min((group + 1) * size, p.hidden);
       Floats largest{};

@@ -59,6 +59,7 @@ struct Params {
   Type norm_type;
   Source source;
   Quant quant;
+  Type fp8_type;  // of y_fp8; a GPU is given only its own e4m3
   int32_t shared_block_m;
   int32_t sinkhorn_iters;
   float rms_eps;
@@ -82,7 +83,7 @@ SENNIT_INLINE int64_t shared_scale_row(int32_t token, int32_t block_m) {
 
 // Returns what a group with this largest magnitude is multiplied by, and stores its scale if `store`.
 SENNIT_INLINE float emit_scale(const Params& p, int32_t token, int32_t group, float amax, bool store) {
-  const float scale = fp8_scale(amax);
+  const float scale = fp8_scale(amax, p.fp8_type);
   if (p.quant == Quant::kGroups128) {
     if (store) *reinterpret_cast<float*>(p.y_scale.at(token, group)) = scale;
     return 1.0F / scale;

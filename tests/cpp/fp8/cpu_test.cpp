@@ -80,11 +80,15 @@ TEST_P(Fp8Cpu, ProductsAreExactAtTheEdgesOfTilesPanelsAndPatches) {
 TEST_P(Fp8Cpu, ResultsAreCastAsTheScalarFormatsCastThem) {
   expect_casts_as_the_scalar_does<E4m3>(kE4m3);
   expect_casts_as_the_scalar_does<E5m2>(kE5m2);
+  expect_casts_as_the_scalar_does<E4m3Fnuz>(kE4m3Fnuz);
+  expect_casts_as_the_scalar_does<E5m2Fnuz>(kE5m2Fnuz);
 }
 
 TEST_P(Fp8Cpu, EveryCodeIsReadAsTheScalarFormatsReadIt) {
   expect_reads_as_the_scalar_does<E4m3>(kE4m3);
   expect_reads_as_the_scalar_does<E5m2>(kE5m2);
+  expect_reads_as_the_scalar_does<E4m3Fnuz>(kE4m3Fnuz);
+  expect_reads_as_the_scalar_does<E5m2Fnuz>(kE5m2Fnuz);
 }
 
 TEST_P(Fp8Cpu, EachBlockIsCastWithItsOwnScale) {
