@@ -6,7 +6,6 @@
 #ifndef SENNIT_AMD
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <cuda_fp8.h>
 
 #include <type_traits>
 #endif
@@ -115,39 +114,5 @@ SENNIT_DEVICE float largest_magnitude(const Words& words) {
 #endif
   }
 }
-
-#ifndef SENNIT_AMD
-// Saturating. The first value is in the low byte.
-SENNIT_DEVICE uint32_t pack_e4m3(float low, float high) {
-  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
-}
-
-SENNIT_DEVICE uint32_t pack_fp8(Type type, float low, float high) {
-  return type == Type::kE4m3 ? pack_e4m3(low, high)
-                             : __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E5M2);
-}
-
-// Two FP8 values, from the low 16 bits, as a pair of fp16. It is exact.
-SENNIT_DEVICE uint32_t unpack_fp8(Type type, uint32_t bytes) {
-  const uint32_t high_bytes = __byte_perm(bytes, 0, 0x1404);
-  if (type == Type::kE5m2) return high_bytes;
-#if __CUDA_ARCH__ >= 890
-  return bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3));
-#else
-  // With its exponent one bit lower the value is 256 times too small. Only NaN carries out of its byte.
-  const uint32_t magnitude = high_bytes & 0x7F007F00U;
-  const uint32_t nan = (magnitude + 0x01000100U) & 0x80008000U;
-  const auto small = bits_as<__half2>((high_bytes & 0x80008000U) | (magnitude | nan) >> 1U);
-  return bits_as<uint32_t>(__hmul2(small, __float2half2_rn(256)));
-#endif
-}
-
-SENNIT_DEVICE uint2 scale_to_e4m3(const Words& words, float factor) {
-  const auto pair = [&](int i) {
-    return pack_e4m3(low_bf16(words[i]) * factor, high_bf16(words[i]) * factor);
-  };
-  return {pair(0) | pair(1) << 16U, pair(2) | pair(3) << 16U};
-}
-#endif
 
 }  // namespace sennit::gpu

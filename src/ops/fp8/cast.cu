@@ -6,6 +6,7 @@
 //
 // No block waits for another. The Hopper build takes whole, aligned runs only, and
 // adds programmatic dependent launch.
+#include "gpu/fp8.cuh"
 #include "gpu/memory.cuh"
 #include "ops/fp8/cast_params.h"
 #ifdef SENNIT_HOPPER
@@ -55,7 +56,7 @@ class Run {
   }
 
   SENNIT_DEVICE void store(const QuantizeParams& p, float factor) const {
-    const gpu::Words bytes = p.q_type == Type::kE4m3 ? cast(Type::kE4m3, factor) : cast(Type::kE5m2, factor);
+    const gpu::Words bytes = is_e4m3(p.q_type) ? cast<gpu::kE4m3>(factor) : cast<gpu::kE5m2>(factor);
     if (is_whole()) return gpu::store(p.q + first_, bytes);
     if (!kRagged || is_empty()) return;
     const gpu::Words some = bytes;
@@ -74,8 +75,9 @@ class Run {
     return gpu::value_at<T>(words_[i / kPerWord], i % kPerWord);
   }
 
-  [[nodiscard]] SENNIT_DEVICE gpu::Words cast(Type type, float factor) const {
-    const auto pair = [&](int i) { return gpu::pack_fp8(type, at(i) * factor, at(i + 1) * factor); };
+  template <Type kType>
+  [[nodiscard]] SENNIT_DEVICE gpu::Words cast(float factor) const {
+    const auto pair = [&](int i) { return gpu::pack_fp8<kType>(at(i) * factor, at(i + 1) * factor); };
     gpu::Words bytes;
     SENNIT_UNROLL
     for (int i = 0; i < 4; ++i) bytes[i] = pair(4 * i) | pair(4 * i + 2) << 16U;

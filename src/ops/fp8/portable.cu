@@ -2,6 +2,8 @@
 //
 // A block owns a tile of the result, and no block waits for another. Each warp reads its own operands,
 // through L1. In a small tile the warps take turns along K, and their sums are added in a fixed order.
+#include <cuda_fp8.h>
+
 #include "gpu/mma.cuh"
 #include "ops/fp8/portable_params.h"
 #include "ops/fp8/values.cuh"
@@ -12,6 +14,21 @@ using gpu::Words;
 
 // A sum over K has no order, so each of a row's four lanes takes 16 consecutive values of every 64.
 constexpr int kSliceDepth = 64;
+
+// Two FP8 values, from the low 16 bits, as a pair of fp16. It is exact.
+SENNIT_DEVICE uint32_t unpack_fp8(Type type, uint32_t bytes) {
+  const uint32_t high_bytes = __byte_perm(bytes, 0, 0x1404);
+  if (type == Type::kE5m2) return high_bytes;
+#if __CUDA_ARCH__ >= 890
+  return bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3));
+#else
+  // With its exponent one bit lower the value is 256 times too small. Only NaN carries out of its byte.
+  const uint32_t magnitude = high_bytes & 0x7F007F00U;
+  const uint32_t nan = (magnitude + 0x01000100U) & 0x80008000U;
+  const auto small = bits_as<__half2>((high_bytes & 0x80008000U) | (magnitude | nan) >> 1U);
+  return bits_as<uint32_t>(__hmul2(small, __float2half2_rn(256)));
+#endif
+}
 
 // Rows that are not aligned.
 __device__ __noinline__ uint4 load_bytes(const uint8_t* bytes, int count) {
@@ -93,7 +110,7 @@ class WarpTile {
     SENNIT_UNROLL
     for (int word = 0; word < 4; ++word) {
       const auto pair = [&](Type type, const Words& words, int half) {
-        return gpu::unpack_fp8(type, words[word] >> (16 * half));
+        return unpack_fp8(type, words[word] >> (16 * half));
       };
       SENNIT_UNROLL
       for (int r = 0; r < kRowTiles; ++r) {

@@ -1,6 +1,7 @@
 // The two ends of a product's epilogue, shared by its kernels: reading the bias and storing results.
 #pragma once
 
+#include "gpu/fp8.cuh"
 #include "gpu/memory.cuh"
 #include "ops/fp8/params.h"
 

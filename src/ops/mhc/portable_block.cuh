@@ -4,6 +4,7 @@
 // A sum is added up by thread, then by lane, then by warp, whatever the number of tokens in the block.
 #pragma once
 
+#include "gpu/fp8.cuh"
 #include "gpu/numbers.cuh"
 #include "ops/mhc/mixes.h"
 

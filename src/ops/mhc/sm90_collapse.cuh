@@ -1,6 +1,7 @@
 // The Hopper boundary's steps 5 and 6: from a token's rows and weights to y.
 #pragma once
 
+#include "gpu/fp8.cuh"
 #include "gpu/memory.cuh"
 #include "ops/mhc/mixes.h"
 #include "ops/mhc/sm90_schedule.cuh"
