@@ -101,6 +101,8 @@ SENNIT_DEVICE Words load_l2(const void* global, CachePolicy policy) {
   return words;
 }
 
+SENNIT_DEVICE Words load(const void* global, CachePolicy policy) { return load_l2(global, policy); }
+
 // One 16-byte store, which the compiler does not always make of an assignment.
 SENNIT_DEVICE void store(void* global, const Words& words) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]), "r"(words[1]),

@@ -31,6 +31,11 @@ SENNIT_DEVICE void raise_to(uint32_t& word, uint32_t value) {
   __scoped_atomic_fetch_max(&word, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
 
+SENNIT_DEVICE void count_and_release(uint32_t& counter) {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  draw_ticket(counter);
+}
+
 SENNIT_DEVICE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
 
 // The constant clock runs at 100 MHz, and on gfx90a at 25.
@@ -81,8 +86,19 @@ SENNIT_DEVICE uint32_t draw_ticket(uint32_t& counter) { return atomicInc(&counte
 
 SENNIT_DEVICE void raise_to(uint32_t& word, uint32_t value) { atomicMax(&word, value); }
 
+// Adds one, and releases what this thread has written or, through a barrier, seen written.
+SENNIT_DEVICE void count_and_release(uint32_t& counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(&counter) : "memory");
+}
+
 // Makes the reads that `poll` has done acquire, with no second trip to L2.
-SENNIT_DEVICE void acquire_fence() { cuda::ptx::fence(cuda::ptx::sem_acquire, cuda::ptx::scope_gpu); }
+SENNIT_DEVICE void acquire_fence() {
+#if __CUDA_ARCH__ >= 900
+  cuda::ptx::fence(cuda::ptx::sem_acquire, cuda::ptx::scope_gpu);
+#else
+  cuda::ptx::fence(cuda::ptx::sem_acq_rel, cuda::ptx::scope_gpu);
+#endif
+}
 
 SENNIT_DEVICE uint64_t nanoseconds() { return cuda::ptx::get_sreg_globaltimer(); }
 
