@@ -19,9 +19,10 @@ test:
 install:
 	$(PYTHON) scripts/bootstrap.py --install
 
+wheel: SENNIT_TARGETS = release
 wheel:
 	$(PYTHON) scripts/bootstrap.py
-	$(in_venv) SENNIT_TARGETS=release python -m pip wheel --no-build-isolation --no-deps -w dist -Cbuild-dir=build/wheel .
+	$(in_venv) python -m pip wheel --no-build-isolation --no-deps -w dist -Cbuild-dir=build/wheel .
 
 lint format:
 	$(PYTHON) scripts/bootstrap.py --group lint

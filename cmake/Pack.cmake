@@ -1,10 +1,10 @@
 # Builds and installs share/sennit: the kernel pack, the tuned tables and the kernels' sources.
-set(SENNIT_TARGETS native CACHE STRING "GPU targets: release, native, none, or a list such as sm_80,sm_90a")
+set(SENNIT_TARGETS native CACHE STRING "GPU targets: release, native, none, or a list such as sm_90a,gfx942")
 if(NOT "$ENV{SENNIT_TARGETS}" STREQUAL "")
   set_property(CACHE SENNIT_TARGETS PROPERTY VALUE "$ENV{SENNIT_TARGETS}")
 endif()
 
-# The library remembers the headers it was compiled with, and refuses a pack built from others.
+# The library remembers the headers it was compiled with, and passes over kernels built from others.
 file(GLOB_RECURSE pack_headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*.h)
 set(header_hashes ${PROJECT_BINARY_DIR}/header_hashes.cpp)
 add_custom_command(OUTPUT ${header_hashes}
@@ -27,6 +27,8 @@ if(SENNIT_TESTS AND NOT SENNIT_SANITIZE)
   target_link_libraries(sennit_pack_benchmark PRIVATE sennit_internal)
 endif()
 
+include(${CMAKE_CURRENT_LIST_DIR}/SpareClang.cmake)
+
 # It runs every time, and its own cache decides what there is to do. With no Ninja here it looks in PATH.
 if(CMAKE_GENERATOR MATCHES Ninja)
   set(pack_ninja ${CMAKE_MAKE_PROGRAM})
@@ -35,7 +37,8 @@ else()
 endif()
 string(REPLACE ";" "," pack_targets "${SENNIT_TARGETS}")
 add_custom_target(sennit_pack ALL
-  COMMAND sennit_bootstrap "${pack_targets}" ${share} ${PROJECT_BINARY_DIR}/pack-cache ${SENNIT_NVCC} ${pack_ninja}
+  COMMAND sennit_bootstrap "${pack_targets}" ${share} ${PROJECT_BINARY_DIR}/pack-cache
+          ${SENNIT_NVCC} ${SENNIT_SPARE_CLANG} ${pack_ninja}
   USES_TERMINAL VERBATIM)
 
 # Objects are named after their contents, so an earlier install's would stay behind as extra files.

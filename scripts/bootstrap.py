@@ -21,6 +21,7 @@ PYTHON = VENV / "bin" / "python"
 OLDEST_PYTHON = (3, 10)
 OLDEST_TORCH = (2, 11)
 OLDEST_NVCC = (12, 8)
+RECENT_CLANGS = (22, 23, 24)
 BUILD_TOOLS = ["pip>=23.1", "cmake>=3.25", "ninja"]
 
 
@@ -44,6 +45,15 @@ def has_recent_nvcc():
         if version_in(banner.partition("release")[2]) >= OLDEST_NVCC:
             return True
     return False
+
+
+def needs_clang():
+    """Whether AMD kernels will be built, with none of the Clangs that src/pack/compiler.cpp knows to be recent."""
+    targets = os.environ.get("SENNIT_TARGETS", "").lower() or "release"
+    wanted = Path("/dev/kfd").exists() if targets == "native" else re.search("release|gfx", targets)
+    return wanted and not any(
+        shutil.which(f"clang++-{n}") and shutil.which(f"lld-{n}") for n in RECENT_CLANGS
+    )
 
 
 def create():
@@ -83,6 +93,8 @@ def requirements(groups):
     wanted = [*BUILD_TOOLS, *project["build-system"]["requires"], *project["project"]["dependencies"]]
     if has_recent_nvcc():
         wanted = [name for name in wanted if not name.startswith("cuda-toolkit")]
+    if not needs_clang():
+        wanted = [name for name in wanted if not name.startswith("ziglang")]
     if importlib.util.find_spec("torch") is None:
         # A binding built against the oldest PyTorch that Sennit supports is sure to load in all.
         wanted.append("torch=={}.{}.*".format(*OLDEST_TORCH))

@@ -29,7 +29,7 @@ std::string native_targets() {
 }
 
 void build_shipped_pack(const std::string& setting, const fs::path& share, CacheOptions cache,
-                        const fs::path& nvcc) {
+                        const CompilerPaths& compilers) {
   const std::string list = setting == "native" ? native_targets() : setting;
   if (setting == "none" || (setting == "native" && list.empty())) {
     fs::remove_all(share / "pack");
@@ -40,20 +40,23 @@ void build_shipped_pack(const std::string& setting, const fs::path& share, Cache
   cache.parallel = static_cast<int>(parse_digits(environment("CMAKE_BUILD_PARALLEL_LEVEL")).value_or(0));
   const Tables tables = read_tables(catalog(), std::array{share / "tables"});
   const Built built = build(catalog(), make_plan(catalog(), parse_targets(list), tables),
-                            {share / "pack", share / "src", std::move(cache), {.nvcc = nvcc}});
+                            {share / "pack", share / "src", std::move(cache), compilers});
   fmt::print("The pack for {} has no finding\n", join_names(built.manifest.target_ids()));
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 6) {
-    fmt::print(stderr, "usage: {} TARGETS SHARE CACHE NVCC NINJA\n", argv[0]);
+  if (argc != 7) {
+    fmt::print(stderr, "usage: {} TARGETS SHARE CACHE NVCC SPARE_CLANG NINJA\n", argv[0]);
     return 2;
   }
-  build_shipped_pack(argv[1], argv[2], {.folder = argv[3], .ninja = argv[5], .show_progress = true}, argv[4]);
+  build_shipped_pack(argv[1], argv[2], {.folder = argv[3], .ninja = argv[6], .show_progress = true},
+                     {.nvcc = argv[4], .spare_clang = argv[5]});
   return EXIT_SUCCESS;
 } catch (const std::exception& error) {
-  (void)std::fprintf(stderr, "%s\n", error.what());
+  (void)std::fprintf(stderr,
+                     "%s\nSENNIT_TARGETS picks the targets, and docs/install.md says what each needs.\n",
+                     error.what());
   return EXIT_FAILURE;
 }

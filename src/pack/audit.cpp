@@ -92,6 +92,28 @@ class Auditor {
     return object;
   }
 
+  void check_entry(const fs::path& path, const EntryPoint& entry, Features declared, const Target& target) {
+    const Features used = entry.behaviour.value_or(Behaviour{}).features;
+    if (const Features undeclared = used & ~(declared | kFeaturesWithFallback)) {
+      report("undeclared", path,
+             fmt::format("{} uses {}, which it does not declare", quote(entry.name),
+                         fmt::join(feature_names(undeclared), ", ")));
+    }
+    const uint64_t shared_bytes = uint64_t{entry.shared_bytes} + shared_bytes_at_launch(entry.name);
+    if (shared_bytes <= target.shared_bytes) return;
+    report("shared", path,
+           fmt::format("{} takes {} bytes of shared memory, and {} has {}", quote(entry.name), shared_bytes,
+                       target.name, target.shared_bytes));
+  }
+
+  [[nodiscard]] unsigned shared_bytes_at_launch(const std::string& name) const {
+    for (const OpSpec& op : catalog_) {
+      const auto kernel = std::ranges::find(op.kernels, name, &KernelSpec::name);
+      if (kernel != op.kernels.end()) return kernel->shared_bytes;
+    }
+    return 0;
+  }
+
   void check_packed(const fs::path& path, const PackedObject& packed, const TargetId& claimed) {
     if (!fs::exists(path)) return report("missing", path, "is in the manifest, but not in the pack");
     const std::string bytes = read_file(path, kMostObjectBytes);
@@ -102,22 +124,23 @@ class Auditor {
       const auto entry = std::ranges::lower_bound(object.entries, name, {}, &EntryPoint::name);
       if (entry == object.entries.end() || entry->name != name) {
         report("missing", path, fmt::format("has no entry point {}", quote(name)));
-      } else if (const Features undeclared =
-                     entry->behaviour.value_or(Behaviour{}).features & ~(declared | kFeaturesWithFallback)) {
-        report("undeclared", path,
-               fmt::format("{} uses {}, which it does not declare", quote(name),
-                           fmt::join(feature_names(undeclared), ", ")));
+      } else {
+        check_entry(path, *entry, declared, *claimed.target);
       }
     }
   }
 
-  void check_layouts(const fs::path& pack, const PackedTarget& target) {
+  void check_ops(const fs::path& pack, const PackedTarget& target) {
     for (const OpSpec& op : catalog_) {
       const auto layout = target.layouts.find(op.name);
-      if (layout == target.layouts.end() || layout->second == library_layout(op)) continue;
-      report(
-          "layout", pack,
-          fmt::format("{} for {} takes other arguments than this Sennit passes", op.name, target.id.name()));
+      if (layout == target.layouts.end()) {
+        if (exists_for(op, *target.id.target))
+          report("missing", pack, fmt::format("has no {} for {}", op.name, target.id.name()));
+      } else if (layout->second != library_layout(op)) {
+        report("layout", pack,
+               fmt::format("{} for {} takes other arguments than this Sennit passes", op.name,
+                           target.id.name()));
+      }
     }
   }
 
@@ -129,7 +152,7 @@ class Auditor {
     attempt(manifest_path, [&] { manifest = read_manifest(pack); });
     std::set<fs::path> listed{manifest_path};
     for (const PackedTarget& target : manifest.targets) {
-      check_layouts(pack, target);
+      check_ops(pack, target);
       for (const PackedObject& object : target.objects) {
         const fs::path path = pack / object.file;
         listed.insert(path);

@@ -7,7 +7,7 @@
 namespace sennit::pack {
 
 struct Finding {
-  // corrupt, missing, extra, hash, target, hollow, instruction, undeclared, layout or stale
+  // corrupt, missing, extra, hash, target, hollow, instruction, undeclared, shared, layout or stale
   std::string_view kind;
   fs::path path;
   std::string message;

@@ -23,7 +23,7 @@ struct KernelSpec {
   std::string name;                     // its entry point, and its name in tables
   std::string source;                   // relative to src/
   std::vector<std::string> defines{};   // kernels with one source and these alike share an object
-  std::vector<std::string> features{};  // what it needs of a target, as the table of targets names them
+  std::vector<std::string> features{};  // what it needs of a target; "mfma|wmma" is met by either
   std::vector<std::string> targets{};   // if any, the only exact targets or vendors that it is built for
   std::string order{};  // if set, a row may replace the heuristic's kernel only by one of the same order
   unsigned threads = 0;
@@ -47,6 +47,7 @@ struct OpSpec {
   std::vector<KernelSpec> kernels;  // the heuristic's favourite first
   std::vector<Shape> probes;        // one legal shape from each class that `accepts` and `suits` tell apart
   std::vector<std::string> layout_headers;  // relative to src/: where its kernels' arguments are laid out
+  std::vector<std::string> retired{};       // kernels of earlier releases: rows that name one are left out
 };
 
 using Catalog = std::vector<OpSpec>;

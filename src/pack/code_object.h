@@ -20,6 +20,7 @@ struct EntryPoint {
   std::string name;
   size_t code_bytes;
   std::optional<Behaviour> behaviour;  // nothing for an instruction set that is not read
+  uint32_t shared_bytes = 0;           // what an AMD kernel reserves itself, before any that a launch adds
 
   // Why it can do no work, or nothing.
   [[nodiscard]] std::string_view why_hollow() const;

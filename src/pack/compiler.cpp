@@ -23,6 +23,7 @@ std::vector<fs::path> places_to_look(const TargetId& id, const CompilerPaths& pa
     places.insert(places.end(), {"nvcc", "/usr/local/cuda/bin/nvcc"});
   } else {
     places.insert(places.end(), {"amdclang++", "clang++-24", "clang++-23", "clang++-22", "clang++"});
+    if (!paths.spare_clang.empty()) places.push_back(paths.spare_clang);
   }
   return places;
 }
@@ -57,11 +58,12 @@ std::string_view line_with(std::string_view text, std::initializer_list<std::str
   return {};
 }
 
-// What the compiler says against the target, without compiling anything.
+// What the compiler says against the target. nvcc only plans, and Clang builds an empty object, since it
+// may lack a linker that knows the target.
 std::string objection(const fs::path& compiler, const TargetId& id) {
-  Strings dry_run = target_command(compiler, id);
-  dry_run.insert(dry_run.end(), {is_nvidia(id) ? "--dryrun" : "-###", "/dev/null"});
-  const Outcome outcome = run({dry_run});
+  Strings trial = target_command(compiler, id);
+  trial.insert(trial.end(), {is_nvidia(id) ? "--dryrun" : "-o/dev/null", "/dev/null"});
+  const Outcome outcome = run({trial});
   const std::string_view complaint = line_with(outcome.output, {"error: ", "fatal "});
   if (!complaint.empty() || outcome.succeeded) return std::string(complaint);
   return "it failed with " + quote(trim(outcome.output));
@@ -82,12 +84,13 @@ Compiler find_compiler(const TargetId& target, const CompilerPaths& paths) {
     objections += fmt::format("\n  {} ({}): {}", path->string(), version, said);
   }
   const char* option = is_nvidia(target) ? "--nvcc" : "--clang";
+  const char* need = is_nvidia(target) ? "" : " (AMD targets need Clang 22 or later, and its lld)";
   if (objections.empty()) {
-    fail(SENNIT_PACK_ERROR, "{}: found no compiler at {}; name one with {}", target.name(),
-         fmt::join(Strings(places.begin(), places.end()), ", "), option);
+    fail(SENNIT_PACK_ERROR, "{}: found no compiler at {}; name one with {}{}", target.name(),
+         fmt::join(Strings(places.begin(), places.end()), ", "), option, need);
   }
-  fail(SENNIT_PACK_ERROR, "{}: the compiler does not know this target; name a newer one with {}{}",
-       target.name(), option, objections);
+  fail(SENNIT_PACK_ERROR, "{}: the compiler does not know this target; name a newer one with {}{}{}",
+       target.name(), option, need, objections);
 }
 
 Strings compile_command(const Compiler& compiler, const TargetId& target, const fs::path& sources,

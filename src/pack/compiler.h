@@ -9,6 +9,7 @@ namespace sennit::pack {
 struct CompilerPaths {
   fs::path nvcc{};
   fs::path clang{};
+  fs::path spare_clang{};  // tried last, where `clang` is empty
 };
 
 struct Compiler {

@@ -1,5 +1,7 @@
 #include "pack/dispatcher.h"
 
+#include <cstdio>
+
 #include "core/status.h"
 #include "pack/shape.h"
 
@@ -33,6 +35,11 @@ Dispatcher::Binding& Dispatcher::binding(size_t op, device::Device& device) {
   if (Binding* found = search()) return *found;
   const device::Properties& properties = device.properties();
   Route route = installation_.route(op, properties.target, properties.max_shared_bytes);
+  for (const std::string& why : route.passed_over) {
+    const std::string warning =
+        fmt::format("sennit: {}. Using {} instead.\n", why, route.pack->folder.string());
+    (void)std::fputs(warning.c_str(), stderr);
+  }
   std::vector<std::atomic<device::Kernel>> handles(route.objects.size());
   Binding& made = *bindings_.emplace_back(
       std::make_unique<Binding>(Binding{&device, std::move(route), std::move(handles), first_binding_[op]}));

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <set>
 
 #include "pack/code_object.h"
@@ -193,6 +194,12 @@ Mode mode_of(const Elf64_Ehdr& header, int index) {
   return std::array{Mode::kAny, Mode::kAny, Mode::kOff, Mode::kOn}[header.e_flags >> (8 + 2 * index) & 3];
 }
 
+// A kernel descriptor begins with it.
+uint32_t shared_bytes_of(const ElfFile& elf, const ElfFile::Symbol& descriptor) {
+  const ElfFile::Section& section = elf.section(descriptor.section);
+  return load<uint32_t>(elf.contents(section), descriptor.entry.st_value - section.header.sh_addr);
+}
+
 }  // namespace
 
 CodeObject read_hsaco(ElfFile& elf) {
@@ -211,15 +218,17 @@ CodeObject read_hsaco(ElfFile& elf) {
   // An entry point is a function that has a kernel descriptor.
   constexpr std::string_view kDescriptor = ".kd";
   const std::vector<ElfFile::Symbol> symbols = elf.symbols();
-  std::set<std::string_view> kernels;
+  std::map<std::string_view, const ElfFile::Symbol*> descriptors;
   std::set<uint64_t> starts;
   for (const ElfFile::Symbol& symbol : symbols) {
     if (symbol.is_function()) starts.insert(symbol.entry.st_value);
     if (symbol.name.ends_with(kDescriptor))
-      kernels.insert(symbol.name.substr(0, symbol.name.size() - kDescriptor.size()));
+      descriptors.emplace(symbol.name.substr(0, symbol.name.size() - kDescriptor.size()), &symbol);
   }
   for (const ElfFile::Symbol& symbol : symbols) {
-    if (!symbol.is_function() || kernels.erase(symbol.name) == 0) continue;
+    if (!symbol.is_function()) continue;
+    const auto descriptor = descriptors.extract(symbol.name);
+    if (descriptor.empty()) continue;
     const ElfFile::Section& section = elf.section(symbol.section);
     const uint64_t start = symbol.entry.st_value;
     // Hand-written assembly often gives no size, and ends where the next function starts.
@@ -228,7 +237,8 @@ CodeObject read_hsaco(ElfFile& elf) {
         std::min(next == starts.end() ? UINT64_MAX : *next, section.header.sh_addr + section.header.sh_size);
     const std::string_view code = slice(elf.contents(section), start - section.header.sh_addr,
                                         symbol.entry.st_size != 0 ? symbol.entry.st_size : end - start);
-    object.entries.push_back({std::string(symbol.name), code.size(), scan(elf.claim_code(code), encoding)});
+    object.entries.push_back({std::string(symbol.name), code.size(), scan(elf.claim_code(code), encoding),
+                              shared_bytes_of(elf, *descriptor.mapped())});
   }
   return object;
 }

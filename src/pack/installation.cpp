@@ -25,19 +25,16 @@ const struct OwnPath {
   }
 } kOwnPath;
 
-std::string rebuild_advice(const TargetId& target, const fs::path& out) {
-  return fmt::format("`sennit pack build --targets {} --out {}`", target.name(), out.string());
+std::string build_advice(std::span<const TargetId> targets, const fs::path& out) {
+  return fmt::format("`sennit pack build --targets {} --out {}`", join_names(targets), out.string());
 }
+
+// A build replaces the whole pack, so it must name every target.
+std::string rebuild_advice(const Pack& pack) { return build_advice(pack.manifest.target_ids(), pack.folder); }
 
 Route make_route(const Installation& installation, size_t op, const Pack& pack, const PackedTarget& target,
                  int max_shared_bytes) {
   const OpSpec& spec = installation.catalog()[op];
-  if (target.layouts.at(spec.name) != library_layout(spec)) {
-    fail(SENNIT_PACK_ERROR,
-         "{}: its {} kernels, from Sennit {}, take another argument layout than this library passes; run {}",
-         pack.folder.string(), spec.name, quote(pack.manifest.built_by),
-         rebuild_advice(target.id, pack.folder));
-  }
   std::vector<const PackedObject*> objects;
   std::vector<std::string> absent;
   for (const KernelSpec& kernel : spec.kernels) {
@@ -115,16 +112,33 @@ Installation::Installation(const Catalog& catalog, std::span<const fs::path> pla
   }
 }
 
+std::string why_outdated(const Pack& pack, const PackedTarget& target, const OpSpec& op) {
+  const auto layout = target.layouts.find(op.name);
+  if (layout == target.layouts.end() || layout->second == library_layout(op)) return {};
+  return fmt::format(
+      "{}: its {} kernels, from Sennit {}, take another argument layout than this library passes; run {}",
+      pack.folder.string(), op.name, quote(pack.manifest.built_by), rebuild_advice(pack));
+}
+
 template <class Fits>
 std::optional<Route> Installation::first_route(size_t op, int max_shared_bytes, Fits fits) const {
+  std::vector<std::string> outdated;
   for (const Pack& pack : packs_) {
     const PackedTarget* best = nullptr;
     for (const PackedTarget& target : pack.manifest.targets) {
       if (!fits(target.id) || !target.layouts.contains(catalog_.at(op).name)) continue;
       if (best == nullptr || is_better(target.id, best->id)) best = &target;
     }
-    if (best != nullptr) return make_route(*this, op, pack, *best, max_shared_bytes);
+    if (best == nullptr) continue;
+    if (std::string why = why_outdated(pack, *best, catalog_[op]); !why.empty()) {
+      outdated.push_back(std::move(why));
+      continue;
+    }
+    Route route = make_route(*this, op, pack, *best, max_shared_bytes);
+    route.passed_over = std::move(outdated);
+    return route;
   }
+  if (!outdated.empty()) fail(SENNIT_PACK_ERROR, "{}", outdated.front());
   return std::nullopt;
 }
 
@@ -146,14 +160,13 @@ Route Installation::route(size_t op, std::string_view device, int max_shared_byt
     searched += fmt::format("; {} has {}", pack.folder.string(), join_names(pack.manifest.target_ids()));
   }
   fail(SENNIT_UNSUPPORTED, "{}: no pack has its kernels for this {} device{}. Run {} and set SENNIT_PATH=DIR",
-       spec.name, device, searched, rebuild_advice(*best, "DIR"));
+       spec.name, device, searched, build_advice({&*best, 1}, "DIR"));
 }
 
 std::string read_verified(const Route& route, const PackedObject& object) {
   const fs::path path = route.pack->folder / object.file;
   const auto refuse = [&](std::string_view why) {
-    fail(SENNIT_PACK_ERROR, "{}: {}; run {}", path.string(), why,
-         rebuild_advice(route.target->id, route.pack->folder));
+    fail(SENNIT_PACK_ERROR, "{}: {}; run {}", path.string(), why, rebuild_advice(*route.pack));
   };
   if (!fs::exists(path)) refuse("is missing, so the pack is damaged, or was replaced while this process ran");
   std::string bytes = read_file(path, kMostObjectBytes);

@@ -24,12 +24,16 @@ struct Pack {
   Manifest manifest;
 };
 
+// Why a pack's kernels for an op cannot be launched by this library, or nothing.
+std::string why_outdated(const Pack& pack, const PackedTarget& target, const OpSpec& op);
+
 // How one op reaches one device.
 struct Route {
   const Pack* pack;
   const PackedTarget* target;
   std::vector<const PackedObject*> objects;  // for each of the op's kernels; null if the pack lacks it
   Selector selector;
+  std::vector<std::string> passed_over{};  // why each earlier pack that has the op is outdated
 };
 
 // It only ever reads.
@@ -43,8 +47,8 @@ class Installation {
   [[nodiscard]] const Catalog& catalog() const { return catalog_; }
   [[nodiscard]] const Tables& tables() const { return tables_; }
 
-  // The first pack that has the op for this device, and in it the best target. Throws, with the command
-  // that builds one, if there is none or its kernels take other arguments.
+  // The first pack that has the op for this device and is not outdated, and in it the best target. Throws,
+  // with the command that builds one, if there is none.
   [[nodiscard]] Route route(size_t op, std::string_view device, int max_shared_bytes) const;
 
   // The same for one exact target, and nothing if no pack has it.

@@ -4,9 +4,18 @@
 
 #include "core/status.h"
 #include "pack/sha256.h"
+#include "pack/text.h"
 
 namespace sennit::pack {
 namespace {
+
+// As cmake/HeaderHashes.cmake takes it.
+std::string hash_of_code(std::string_view header) {
+  std::string code;
+  for (const std::string_view line : split(header, '\n')) code += line.substr(0, line.find("//"));
+  std::erase_if(code, [](char c) { return c == ' ' || c == '\t' || c == '\r'; });
+  return sha256(code);
+}
 
 template <class HashHeader>
 std::string layout(const OpSpec& op, HashHeader hash_header) {
@@ -33,8 +42,9 @@ std::string library_layout(const OpSpec& op) {
 }
 
 std::string source_layout(const OpSpec& op, const fs::path& sources) {
-  return layout(
-      op, [&](const std::string& header) { return sha256(read_file(sources / header, kMostSourceBytes)); });
+  return layout(op, [&](const std::string& header) {
+    return hash_of_code(read_file(sources / header, kMostSourceBytes));
+  });
 }
 
 }  // namespace sennit::pack

@@ -1,6 +1,7 @@
 #include "pack/report.h"
 
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/status.h"
 #include "pack/shape.h"
@@ -101,7 +102,17 @@ Json target_json(const Target& target) {
   return {{"name", target.name},
           {"family", target.family},
           {"wave_size", target.wave_size},
+          {"shared_bytes", target.shared_bytes},
           {"features", feature_names(target.features)}};
+}
+
+std::set<std::string> outdated_ops(const Catalog& catalog, const Pack& pack) {
+  std::set<std::string> reasons;
+  for (const PackedTarget& target : pack.manifest.targets) {
+    for (const OpSpec& op : catalog) reasons.insert(why_outdated(pack, target, op));
+  }
+  reasons.erase("");
+  return reasons;
 }
 
 std::string why_chosen(const Installation& installation, const Choice& choice, const RowKey& call) {
@@ -157,10 +168,11 @@ std::string report_installation(const Catalog& catalog) {
   for (const fs::path& place : places) {
     attempt([&] {
       if (!holds_pack(place)) return;
-      const Manifest manifest = read_manifest(place);
+      const Pack pack{place, read_manifest(place)};
       json["packs"].push_back({{"path", place.string()},
-                               {"built_by", manifest.built_by},
-                               {"targets", list_of(manifest.targets, packed_json)}});
+                               {"built_by", pack.manifest.built_by},
+                               {"targets", list_of(pack.manifest.targets, packed_json)}});
+      for (const std::string& why : outdated_ops(catalog, pack)) json["problems"].push_back(why);
     });
     attempt([&] {
       for (const TableFile& file : read_tables(catalog, {&place, 1}).files) {

@@ -44,10 +44,16 @@ bool in_reach(int64_t row, int64_t call) { return row <= call * kBatchReach && c
 }  // namespace
 
 std::string why_not_built(const KernelSpec& kernel, const Target& target) {
-  const Features missing = parse_features(kernel.features) & ~target.features;
+  std::vector<std::string> missing;
+  for (const std::string& need : kernel.features) {
+    if ((parse_features({&need, 1}) & target.features) == 0) missing.push_back(need);
+  }
   if (!is_meant_for(kernel, target)) return fmt::format("is only for {}", fmt::join(kernel.targets, ", "));
-  if (missing != 0)
-    return fmt::format("needs {}, which {} lacks", fmt::join(feature_names(missing), ", "), target.name);
+  if (!missing.empty()) return fmt::format("needs {}, which {} lacks", fmt::join(missing, ", "), target.name);
+  if (kernel.shared_bytes > target.shared_bytes) {
+    return fmt::format("needs {} bytes of shared memory, and {} has {}", kernel.shared_bytes, target.name,
+                       target.shared_bytes);
+  }
   return {};
 }
 

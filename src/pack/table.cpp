@@ -74,7 +74,9 @@ std::vector<Row> parse_table(const Catalog& catalog, std::string bytes, const st
   const std::string text = decode(std::move(bytes), file);
   std::vector<Row> rows;
   TableReader reader(catalog, text);
-  reader.for_each_row(file, [&] { rows.push_back(reader.row()); });
+  reader.for_each_row(file, [&] {
+    if (const std::optional<Row> row = reader.row()) rows.push_back(*row);
+  });
   return rows;
 }
 
@@ -129,7 +131,8 @@ std::string with_row(const Catalog& catalog, std::string bytes, const std::strin
   const char* copied = text.data();
   TableReader reader(catalog, text);
   reader.for_each_row(file, [&] {
-    if (reader.row().key != row.key) return;
+    const std::optional<Row> old = reader.row();
+    if ((old ? old->key : reader.key()) != row.key) return;
     const csv::Record& record = reader.record();
     result.append(copied, record.text.data());
     result += fill(reader.header(), record.cells, cells_for(reader.header()));

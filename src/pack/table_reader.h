@@ -35,7 +35,7 @@ class TableReader {
   [[nodiscard]] const Header& header() const { return header_; }  // the last one seen
   [[nodiscard]] const csv::Record& record() const { return record_; }
   [[nodiscard]] RowKey key() const;
-  [[nodiscard]] Row row() const;
+  [[nodiscard]] std::optional<Row> row() const;  // nothing if it names a retired kernel
 
  private:
   bool next();

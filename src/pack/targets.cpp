@@ -25,26 +25,28 @@ constexpr Features kCdna3 = kMfma | kFp8Convert | kMfmaFp8;
 constexpr Features kGfx1250Strict = kFp8Convert | kWmma;
 constexpr Features kGfx1250 = kGfx1250Strict | kWmmaFp8K128 | kWmmaScaled | kWmmaFp4;
 
+constexpr unsigned kKiB = 1024;
+
 using enum Vendor;
 using enum Reach;
 
 // Of the targets that one device can load, the later gets more from it.
 // clang-format off
 constexpr std::array<Target, 14> kTargets{{
-    {"sm_80",          "sm_80",   {kNvidia, 80},       32, kAmpere,                        kLaterMinors},
-    {"sm_89",          "sm_89",   {kNvidia, 89},       32, kAda,                           kLaterMinors},
-    {"sm_90",          "sm_90",   {kNvidia, 90},       32, kHopper,                        kLaterMinors},
-    {"sm_90a",         "sm_90",   {kNvidia, 90, 'a'},  32, kHopper | kSetMaxNReg | kWgmma, kOwnChip},
-    {"sm_100",         "sm_100",  {kNvidia, 100},      32, kHopper,                        kLaterMinors},
-    {"sm_100f",        "sm_100",  {kNvidia, 100, 'f'}, 32, kBlackwell,                     kLaterMinors},
-    {"sm_100a",        "sm_100",  {kNvidia, 100, 'a'}, 32, kBlackwell,                     kOwnChip},
-    {"sm_103a",        "sm_100",  {kNvidia, 103, 'a'}, 32, kBlackwell,                     kOwnChip},
-    {"sm_120",         "sm_120",  {kNvidia, 120},      32, kHopper,                        kLaterMinors},
-    {"gfx90a",         "gfx90a",  {kAmd, 0x3f},        64, kMfma,                          kOwnChip},
-    {"gfx942",         "gfx942",  {kAmd, 0x4c},        64, kCdna3,                         kOwnChip},
-    {"gfx950",         "gfx950",  {kAmd, 0x4f},        64, kCdna3 | kMfmaScaled,           kOwnChip},
-    {"gfx1250",        "gfx1250", {kAmd, 0x49},        32, kGfx1250,                       kOwnChip},
-    {"gfx1250-strict", "gfx1250", {kAmd, 0xeb},        32, kGfx1250Strict,                 kOwnChip},
+    {"sm_80",          "sm_80",   {kNvidia, 80},       32, 163 * kKiB, kAmpere,                        kLaterMinors},
+    {"sm_89",          "sm_89",   {kNvidia, 89},       32,  99 * kKiB, kAda,                           kLaterMinors},
+    {"sm_90",          "sm_90",   {kNvidia, 90},       32, 227 * kKiB, kHopper,                        kLaterMinors},
+    {"sm_90a",         "sm_90",   {kNvidia, 90, 'a'},  32, 227 * kKiB, kHopper | kSetMaxNReg | kWgmma, kOwnChip},
+    {"sm_100",         "sm_100",  {kNvidia, 100},      32, 227 * kKiB, kHopper,                        kLaterMinors},
+    {"sm_100f",        "sm_100",  {kNvidia, 100, 'f'}, 32, 227 * kKiB, kBlackwell,                     kLaterMinors},
+    {"sm_100a",        "sm_100",  {kNvidia, 100, 'a'}, 32, 227 * kKiB, kBlackwell,                     kOwnChip},
+    {"sm_103a",        "sm_100",  {kNvidia, 103, 'a'}, 32, 227 * kKiB, kBlackwell,                     kOwnChip},
+    {"sm_120",         "sm_120",  {kNvidia, 120},      32,  99 * kKiB, kHopper,                        kLaterMinors},
+    {"gfx90a",         "gfx90a",  {kAmd, 0x3f},        64,  64 * kKiB, kMfma,                          kOwnChip},
+    {"gfx942",         "gfx942",  {kAmd, 0x4c},        64,  64 * kKiB, kCdna3,                         kOwnChip},
+    {"gfx950",         "gfx950",  {kAmd, 0x4f},        64, 160 * kKiB, kCdna3 | kMfmaScaled,           kOwnChip},
+    {"gfx1250",        "gfx1250", {kAmd, 0x49},        32, 320 * kKiB, kGfx1250,                       kOwnChip},
+    {"gfx1250-strict", "gfx1250", {kAmd, 0xeb},        32, 320 * kKiB, kGfx1250Strict,                 kOwnChip},
 }};
 // clang-format on
 
@@ -74,12 +76,14 @@ std::optional<TargetId> try_parse(std::string_view text) {
 Features parse_features(std::span<const std::string> names) {
   Features features = 0;
   for (const std::string& name : names) {
-    const auto* found = std::ranges::find(kFeatureNames, name);
-    if (found == kFeatureNames.end()) {
-      fail(SENNIT_INVALID_VALUE, "feature: expected one of {}, got {}", fmt::join(kFeatureNames, ", "),
-           quote(name));
+    for (const std::string_view one : split(name, '|')) {
+      const auto* found = std::ranges::find(kFeatureNames, one);
+      if (found == kFeatureNames.end()) {
+        fail(SENNIT_INVALID_VALUE, "feature: expected one of {}, got {}", fmt::join(kFeatureNames, ", "),
+             quote(one));
+      }
+      features |= 1U << (found - kFeatureNames.begin());
     }
-    features |= 1U << (found - kFeatureNames.begin());
   }
   return features;
 }
@@ -115,10 +119,13 @@ TargetId parse_target(std::string_view text) {
 
 std::vector<TargetId> parse_targets(std::string_view list) {
   std::vector<TargetId> targets;
-  for (const std::string_view text : split(trim(list) == "release" ? kReleaseTargets : list, ',')) {
-    if (trim(text).empty()) continue;
-    const TargetId id = parse_target(text);
-    if (std::ranges::find(targets, id) == targets.end()) targets.push_back(id);
+  for (const std::string_view item : split(list, ',')) {
+    if (trim(item).empty()) continue;
+    for (const std::string_view text :
+         split(same_letters(trim(item), "release") ? kReleaseTargets : item, ',')) {
+      const TargetId id = parse_target(text);
+      if (std::ranges::find(targets, id) == targets.end()) targets.push_back(id);
+    }
   }
   if (targets.empty()) fail(SENNIT_INVALID_VALUE, "targets: expected at least one, got {}", quote(list));
   // The order in which they were asked for must not reach the pack's bytes.

@@ -37,7 +37,8 @@ enum Feature : Features {
 // src/gpu/ does without these where the hardware lacks them, so a kernel need not declare them.
 inline constexpr Features kFeaturesWithFallback = kFp8Convert | kPdl;
 
-Features parse_features(std::span<const std::string> names);  // throws on a name that it does not know
+// Every feature that is named, alone or as in "mfma|wmma". Throws on a name that it does not know.
+Features parse_features(std::span<const std::string> names);
 std::vector<std::string> feature_names(Features features);
 
 // Which devices can load a target's binaries.
@@ -59,6 +60,7 @@ struct Target {
   std::string_view family;  // the targets that share tuned rows, named after the plainest
   ElfIdentity elf;
   int wave_size;
+  unsigned shared_bytes;  // the most that a block can have, on the roomiest device that loads the target
   Features features;
   Reach reach;
 
@@ -83,7 +85,7 @@ struct TargetId {
 
 // These throw SENNIT_INVALID_VALUE, with the names that are known.
 TargetId parse_target(std::string_view text);
-std::vector<TargetId> parse_targets(std::string_view list);  // with commas, or "release"
+std::vector<TargetId> parse_targets(std::string_view list);  // with commas; "release" stands for several
 
 const Target* find_target(const ElfIdentity& identity);  // null if it is not in the table
 std::string cuda_name(const ElfIdentity& identity);      // also for those that are not

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sennit import pack
 
-from .tools import KERNEL, Sources, compile_object, findings, nvcc, substitute
+from .tools import BARE_NVCC, KERNEL, Sources, compile_object, findings, nvcc, substitute
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,9 @@ def built(tmp_path_factory):
     nvcc()
     folder = tmp_path_factory.mktemp("built")
     sources = Sources(folder / "src", "sm_80").folder
-    pack.build("sm_80,sm_120", folder / "pack", tables=[], sources=sources, cache=folder / "cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(*BARE_NVCC)
+        pack.build("sm_80,sm_120", folder / "pack", tables=[], sources=sources, cache=folder / "cache")
     return folder / "pack"
 
 
@@ -67,6 +69,24 @@ def test_a_pack_that_the_loader_would_refuse(copy):
     (copy / "manifest.json").write_text(json.dumps(manifest))
     (copy / "tuned.csv").write_text("not a table\n")
     assert kinds(copy) == {"layout", "corrupt"}
+
+
+def test_an_outdated_op_is_a_problem_and_the_others_still_serve(copy, own_settings):
+    manifest = json.loads((copy / "manifest.json").read_text())
+    manifest["targets"][0]["layouts"]["mhc.pre"] = "0" * 64
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    own_settings.setenv("SENNIT_PATH", str(copy))
+    (problem,) = pack.describe()["problems"]
+    assert f"{copy}: its mhc.pre kernels" in problem
+    shape = {"dtype": "bf16", "streams": 4, "hidden": 4096, "tokens": 1}
+    assert pack.explain(pack.Call("mhc.post", shape, target="sm_80", sm_count=108))["pack"] == str(copy)
+
+
+def test_every_op_must_be_present(copy):
+    manifest = json.loads((copy / "manifest.json").read_text())
+    del manifest["targets"][0]["layouts"]["fp8.scaled_mm"]
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    assert findings(copy) == ["missing: has no fp8.scaled_mm for sm_80"]
 
 
 def test_names_count_for_nothing(built, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from sennit import pack
 
-from .tools import HEADER, SENNIT, Sources, clang, contents, findings, nvcc, relabel
+from .tools import BARE_NVCC, HEADER, SENNIT, Sources, clang, contents, findings, nvcc, relabel
 
 SECOND = "mhc_portable_bf16_t1"  # the second entry point of its object
 
@@ -16,8 +16,7 @@ SECOND = "mhc_portable_bf16_t1"  # the second entry point of its object
 @pytest.fixture
 def sources(tmp_path, own_settings):
     nvcc()
-    # The stand-ins need nothing of the header that takes most of nvcc's time.
-    own_settings.setenv("NVCC_APPEND_FLAGS", "-D__CUDA_RUNTIME_H__")
+    own_settings.setenv(*BARE_NVCC)
     return Sources(tmp_path / "some sources", "sm_80")
 
 

@@ -15,6 +15,8 @@ from sennit import _native, pack
 SENNIT = [sys.executable, "-m", "sennit"]
 HEADER = "target,sm_count,op,dtype,streams,hidden,tokens,kernel\n"
 KERNEL = 'extern "C" __attribute__((global)) void'
+# The stand-ins need nothing of the header that takes most of nvcc's time.
+BARE_NVCC = ("NVCC_APPEND_FLAGS", "-D__CUDA_RUNTIME_H__")
 
 
 @functools.cache

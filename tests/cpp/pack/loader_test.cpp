@@ -168,13 +168,6 @@ TEST_F(PackLoader, ABrokenUserPackIsAnErrorAndNeverAFallback) {
   write("user/manifest.json", to_text(edited));
   EXPECT_TRUE(refused({"not a file in objects/"}));
 
-  edited = good;
-  OpSpec other = toy::catalog()[toy::kGemm];
-  other.kernels[0].threads += 32;
-  edited.targets[0].layouts["toy.gemm"] = library_layout(other);
-  write("user/manifest.json", to_text(edited));
-  EXPECT_TRUE(refused({"another argument layout", "sennit pack build"}));
-
   write("user/manifest.json", text);
   const std::string plain_sm90 = toy_cubin(target_named("sm_90"), "");
   write("user/objects/sm_90a-plain.cubin", plain_sm90);
@@ -189,10 +182,30 @@ TEST_F(PackLoader, ABrokenUserPackIsAnErrorAndNeverAFallback) {
   EXPECT_TRUE(refused({"is missing"}));
 }
 
-TEST_F(PackLoader, TheLayoutHashFollowsTheHeaders) {
+TEST_F(PackLoader, AnOutdatedOpIsPassedOverWithOneWarning) {
+  Manifest old = write_pack("user", "sm_80,sm_90a");
+  OpSpec other = toy::catalog()[toy::kGemm];
+  other.kernels[0].threads += 32;
+  old.targets[1].layouts["toy.gemm"] = library_layout(other);
+  write("user/manifest.json", to_text(old));
+  const auto advice = "sennit pack build --targets sm_80,sm_90a";
+  EXPECT_TRUE(refused({"another argument layout", advice}));
+
+  write_pack("shipped", "sm_90a");
+  FakeGpu gpu("sm_90");
+  const auto dispatcher = open();
+  testing::internal::CaptureStderr();
+  for (const size_t op : {toy::kGemm, toy::kGemm, toy::kHopperOnly}) dispatcher->find(op, kShape, gpu, 132);
+  const std::string warning = testing::internal::GetCapturedStderr();
+  EXPECT_TRUE(says(warning, {"user: its toy.gemm kernels, from Sennit '0.0.1'", advice, "shipped instead"}));
+  EXPECT_EQ(std::ranges::count(warning, '\n'), 1);
+  EXPECT_EQ(gpu.loaded, (Strings{"shipped sm_90a-plain", "user sm_90a-hopper"}));
+}
+
+TEST_F(PackLoader, TheLayoutHashFollowsTheHeadersCodeAlone) {
   const OpSpec& op = toy::catalog()[toy::kGemm];
   const std::string header = read_file(share_folder() / "src/core/host_device.h", kMiB);
-  write("core/host_device.h", header);
+  write("core/host_device.h", "// A new comment.\n\n  " + header + "\t// And another.");
   EXPECT_EQ(source_layout(op, folder()), library_layout(op));
   write("core/host_device.h", header + "struct Extra;\n");
   EXPECT_NE(source_layout(op, folder()), library_layout(op));

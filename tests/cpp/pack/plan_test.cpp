@@ -94,6 +94,22 @@ TEST_F(PackPlan, ALegalShapeWithNoKernelIsAProblem) {
             "sm_80: toy.gemm has no kernel for recipe=row n=1 m=1 with sm_count=1");
 }
 
+TEST_F(PackPlan, AKernelNeedsOneOfItsAlternativesAndRoomInSharedMemory) {
+  Catalog ops{toy::catalog()[toy::kNorm]};
+  ops[0].kernels[1].features = {"mfma|wmma", "fp8_convert"};
+  ops[0].kernels[2].shared_bytes = 65537;
+  const auto skips = [&](std::string_view target) {
+    const Plan plan = plan_for(target, {}, ops);
+    Strings lines;
+    for (const Skip& skip : plan.targets[0].skips) lines.push_back(skip.name + " " + skip.reason);
+    return lines;
+  };
+  EXPECT_EQ(skips("gfx950"), Strings{});
+  EXPECT_EQ(skips("gfx1250-strict"), Strings{});
+  EXPECT_EQ(skips("sm_89"), Strings{"tree2 needs mfma|wmma, which sm_89 lacks"});
+  EXPECT_EQ(skips("gfx942"), Strings{"serial needs 65537 bytes of shared memory, and gfx942 has 65536"});
+}
+
 TEST_F(PackPlan, OpsShareAKernelOnlyIfItIsTheSame) {
   Catalog ops = toy::make_catalog();
   ops[toy::kNorm].kernels.push_back(ops[toy::kGemm].kernels[1]);
