@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "core/status.h"
 #include "device/device.h"
 #include "ops/catalog.h"
 #include "pack/build.h"
@@ -15,10 +16,23 @@ namespace {
 using namespace sennit;
 using namespace sennit::pack;
 
+std::vector<device::Properties> cards() {
+  std::vector<device::Properties> found;
+  for (const DLDeviceType type : {kDLCUDA, kDLROCM}) {
+    try {
+      for (int i = 0; i < device::gpu_count(type); ++i) found.push_back(device::gpu({type, i}).properties());
+    } catch (const Error& error) {
+      // An old ROCm for a processor's own graphics must not stop the build for an NVIDIA card.
+      if (found.empty()) throw;
+      fmt::print(stderr, "Leaving out AMD's cards: {}\n", error.what());
+    }
+  }
+  return found;
+}
+
 std::string native_targets() {
   std::string list;
-  for (int index = 0; index < device::gpu_count(kDLCUDA); ++index) {
-    const device::Properties& card = device::gpu({kDLCUDA, index}).properties();
+  for (const device::Properties& card : cards()) {
     if (const std::optional<TargetId> target = best_target(card.target)) {
       list += target->name() + ",";
     } else {

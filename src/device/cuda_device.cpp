@@ -1,25 +1,28 @@
 #include "device/cuda_device.h"
 
 #include <array>
-#include <atomic>
 #include <mutex>
 
+#include "core/host_device.h"
 #include "core/status.h"
+#include "device/cuda_partitioner.h"
 #include "device/cuda_scopes.h"
-#include "device/state_pool.h"
 
 namespace sennit::device::cuda {
 namespace {
 
-class CudaDevice final : public Device {
+CUdeviceptr address_of(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
+uint8_t* pointer_to(CUdeviceptr address) { return reinterpret_cast<uint8_t*>(address); }  // NOLINT(performance-no-int-to-ptr)
+
+class CudaDevice final : public Card {
  public:
-  CudaDevice(const Driver& driver, int index)
-      : cu_(driver), index_(index), states_([this](size_t bytes) { return allocate_zeroed(bytes); }) {
+  CudaDevice(const Driver& driver, int index) : Card({kDLCUDA, index}), cu_(driver) {
     SENNIT_CU(cu_, cuDeviceGet, &device_, index);
     std::array<char, 256> name{};
     SENNIT_CU(cu_, cuDeviceGetName, name.data(), static_cast<int>(name.size()) - 1, device_);
+    major_ = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     properties_ = {.name = name.data(),
-                   .target = fmt::format("sm_{}{}", attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                   .target = fmt::format("sm_{}{}", major_,
                                          attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)),
                    .sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
                    .max_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
@@ -61,13 +64,13 @@ class CudaDevice final : public Device {
     auto* stream = static_cast<CUstream>(launch.stream);
     const CUlaunchConfig config{launch.blocks,     1,    1, launch.threads, 1, 1, launch.shared_bytes, stream,
                                 attributes.data(), count};
-    void* params = const_cast<void*>(launch.params);
+    void* params = const_cast<void*>(launch.params.data);
     SENNIT_CU(cu_, cuLaunchKernelEx, &config, reinterpret_cast<CUfunction>(launch.kernel), &params, nullptr);
   }
 
   void zero(void* stream, void* memory, size_t bytes) override {
     const ContextScope scope(cu_, context_to_enter());
-    SENNIT_CU(cu_, cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(memory), 0, bytes,
+    SENNIT_CU(cu_, cuMemsetD8Async, address_of(memory), 0, bytes,
               static_cast<CUstream>(stream));
   }
 
@@ -101,40 +104,106 @@ class CudaDevice final : public Device {
     return static_cast<int>(resource.sm.smCount);
   }
 
-  void* barrier_state(void* stream) override {
+  [[nodiscard]] bool has_programmatic_launch() const override { return major_ >= 9; }
+
+  std::unique_ptr<Partitioner> open_partitioner() override {
+    return cuda::open_partitioner(cu_, find_green_driver(cu_), index());
+  }
+
+  StreamState inspect(void* stream) override {
     const ContextScope scope(cu_, context_to_enter());
     CUstreamCaptureStatus status{};
     CUgraph graph = nullptr;
     SENNIT_CU(cu_, cuStreamGetCaptureInfo_v2, static_cast<CUstream>(stream), &status, nullptr, &graph,
               nullptr, nullptr);
-    if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return state_owned_by(graph);
-    // A handle can be reused while a destroyed stream's work still runs. An id never is.
+    if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return {graph, 0};
+    if (status != CU_STREAM_CAPTURE_STATUS_NONE) fail_capture();
     unsigned long long id = 0;
     SENNIT_CU(cu_, cuStreamGetId, static_cast<CUstream>(stream), &id);
-    return states_.for_stream(id);
+    return {nullptr, id};
   }
 
-  uint32_t* timeout_flag() override {
-    std::call_once(flag_made_, [this] {
-      const RelaxedCapture relaxed(cu_);
-      const ContextScope scope(cu_, primary());
-      void* flag = nullptr;  // unified addressing gives it the same address on the GPU
-      SENNIT_CU(cu_, cuMemHostAlloc, &flag, sizeof(uint32_t),
-                CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
-      *static_cast<uint32_t*>(flag) = 0;
-      flag_ = static_cast<uint32_t*>(flag);
-    });
-    return flag_;
+  void record(void* event, void* stream) override {
+    const ContextScope scope(cu_, context_to_enter());
+    SENNIT_CU(cu_, cuEventRecord, static_cast<CUevent>(event), static_cast<CUstream>(stream));
   }
 
-  void check() override {
-    uint32_t* word = flag_;
-    if (word == nullptr) return;
-    const std::atomic_ref flag(*word);
-    if (flag.load(std::memory_order_relaxed) == 0 || flag.exchange(0) == 0) return;
-    fail(SENNIT_TIMEOUT, "cuda:{}: a wait ran out in an earlier Sennit kernel, whose outputs are not valid",
-         index_);
+  void wait(void* stream, void* event) override {
+    const ContextScope scope(cu_, context_to_enter());
+    SENNIT_CU(cu_, cuStreamWaitEvent, static_cast<CUstream>(stream), static_cast<CUevent>(event), 0);
   }
+
+  uint64_t allocation_id(const void* data) override {
+    unsigned long long id = 0;
+    const CUresult result = cu_.cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, address_of(data));
+    return result == CUDA_SUCCESS ? id : 0;
+  }
+
+  void aside(const std::function<void()>& work) override {
+    const RelaxedCapture relaxed(cu_);
+    const ContextScope scope(cu_, primary());
+    work();
+  }
+
+  void* allocate(size_t bytes, Place place) override {
+    if (place == Place::kHost) {
+      void* memory = nullptr;
+      SENNIT_CU(cu_, cuMemHostAlloc, &memory, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+      return memory;
+    }
+    CUdeviceptr memory = 0;
+    SENNIT_CU(cu_, cuMemAlloc, &memory, bytes);
+    return pointer_to(memory);
+  }
+
+  void release(void* memory, Place place) noexcept override {
+    place == Place::kHost ? cu_.cuMemFreeHost(memory) : cu_.cuMemFree(address_of(memory));
+  }
+
+  void* make_event() override {
+    CUevent event = nullptr;
+    SENNIT_CU(cu_, cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    return event;
+  }
+
+  void destroy_event(void* event) noexcept override { cu_.cuEventDestroy(static_cast<CUevent>(event)); }
+
+  void preload(Kernel kernel) override {
+    CUfunction function = nullptr;
+    SENNIT_CU(cu_, cuKernelGetFunction, &function, reinterpret_cast<CUkernel>(kernel));
+    SENNIT_CU(cu_, cuFuncLoad, function);
+  }
+
+  void enable_peer(int index) override {
+    CUdevice peer = 0;
+    CUcontext context = nullptr;
+    SENNIT_CU(cu_, cuDeviceGet, &peer, index);
+    SENNIT_CU(cu_, cuDevicePrimaryCtxRetain, &context, peer);
+    const CUresult result = cu_.cuCtxEnablePeerAccess(context, 0);
+    if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) cuda::check(cu_, result, "cuCtxEnablePeerAccess");
+  }
+
+  std::span<const uint8_t> allocation_of(const void* data) override {
+    CUdeviceptr base = 0;
+    size_t size = 0;
+    SENNIT_CU(cu_, cuMemGetAddressRange, &base, &size, address_of(data));
+    return {pointer_to(base), size};
+  }
+
+  MemoryHandle export_allocation(const void* base) override {
+    CUipcMemHandle handle{};
+    SENNIT_CU(cu_, cuIpcGetMemHandle, &handle, address_of(base));
+    return bits_as<MemoryHandle>(handle);
+  }
+
+  void* import_allocation(const MemoryHandle& handle) override {
+    CUdeviceptr base = 0;
+    SENNIT_CU(cu_, cuIpcOpenMemHandle, &base, bits_as<CUipcMemHandle>(handle),
+              CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    return pointer_to(base);
+  }
+
+  void close_import(void* base) noexcept override { cu_.cuIpcCloseMemHandle(address_of(base)); }
 
  private:
   [[nodiscard]] int attribute(CUdevice_attribute which) const {
@@ -155,48 +224,40 @@ class CudaDevice final : public Device {
     return cu_.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == device_ ? nullptr : primary();
   }
 
-  std::byte* allocate_zeroed(size_t bytes) {
-    const RelaxedCapture relaxed(cu_);
-    const ContextScope scope(cu_, primary());
-    if (side_stream_ == nullptr) SENNIT_CU(cu_, cuStreamCreate, &side_stream_, CU_STREAM_NON_BLOCKING);
-    CUdeviceptr memory = 0;
-    SENNIT_CU(cu_, cuMemAlloc, &memory, bytes);
-    SENNIT_CU(cu_, cuMemsetD8Async, memory, 0, bytes, side_stream_);
-    SENNIT_CU(cu_, cuStreamSynchronize, side_stream_);
-    return reinterpret_cast<std::byte*>(memory);  // NOLINT(performance-no-int-to-ptr)
-  }
-
-  // The driver ends the lease once the graph and all its instances are destroyed and have finished.
-  void* state_owned_by(CUgraph graph) {
-    std::unique_ptr<StatePool::Lease> lease = states_.lease();
-    void* state = lease->state();
+  void give_to_graph(void* graph, std::unique_ptr<StatePool::Lease> lease) override {
+    const ContextScope scope(cu_, context_to_enter());
     CUuserObject owner = nullptr;
-    SENNIT_CU(
-        cu_, cuUserObjectCreate, &owner, lease.get(),
-        [](void* held) { delete static_cast<StatePool::Lease*>(held); }, 1,
-        CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    SENNIT_CU(cu_, cuUserObjectCreate, &owner, lease.get(), end_lease, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
     (void)lease.release();  // NOLINT(bugprone-unused-return-value): `owner` has it
-    const CUresult result = cu_.cuGraphRetainUserObject(graph, owner, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    const CUresult result =
+        cu_.cuGraphRetainUserObject(static_cast<CUgraph>(graph), owner, 1, CU_GRAPH_USER_OBJECT_MOVE);
     if (result != CUDA_SUCCESS) cu_.cuUserObjectRelease(owner, 1);
     cuda::check(cu_, result, "cuGraphRetainUserObject");
-    return state;
   }
 
+  std::shared_ptr<void> make_stream() override {
+    CUstream stream = nullptr;
+    SENNIT_CU(cu_, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+    return {stream, cu_.cuStreamDestroy};
+  }
+
+  void copy(void* stream, void* to, std::span<const std::byte> bytes) override {
+    SENNIT_CU(cu_, cuMemcpyHtoDAsync, address_of(to), bytes.data(), bytes.size(), static_cast<CUstream>(stream));
+  }
+
+  void synchronize(void* stream) override { SENNIT_CU(cu_, cuStreamSynchronize, static_cast<CUstream>(stream)); }
+
   const Driver& cu_;
-  int index_;
   CUdevice device_ = 0;
+  int major_ = 0;
   Properties properties_{};
   std::once_flag primary_made_;
   CUcontext primary_ = nullptr;
-  std::once_flag flag_made_;
-  std::atomic<uint32_t*> flag_ = nullptr;
-  CUstream side_stream_ = nullptr;  // guarded by the pool's allocation lock
-  StatePool states_;
 };
 
 }  // namespace
 
-std::unique_ptr<Device> open_device(const Driver& driver, int index) {
+std::unique_ptr<Card> open_device(const Driver& driver, int index) {
   return std::make_unique<CudaDevice>(driver, index);
 }
 

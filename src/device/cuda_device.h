@@ -1,12 +1,10 @@
 #pragma once
 
-#include <memory>
-
+#include "device/card.h"
 #include "device/cuda_driver.h"
-#include "device/device.h"
 
 namespace sennit::device::cuda {
 
-std::unique_ptr<Device> open_device(const Driver& driver, int index);
+std::unique_ptr<Card> open_device(const Driver& driver, int index);
 
 }  // namespace sennit::device::cuda

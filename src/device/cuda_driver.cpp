@@ -1,7 +1,5 @@
 #include "device/cuda_driver.h"
 
-#include <dlfcn.h>
-
 #include <optional>
 
 #include "core/status.h"
@@ -9,26 +7,19 @@
 namespace sennit::device::cuda {
 namespace {
 
-#define SENNIT_QUOTE(name) #name
-
-template <class Function>
-void resolve(void* library, const char* symbol, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library, symbol));
-  if (function == nullptr) fail(SENNIT_UNSUPPORTED, "the CUDA driver lacks {}", symbol);
-}
-
 std::optional<Driver> open_driver() {
   // By its soname, so that a copy which the process has loaded is reused.
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) return std::nullopt;
+  const Symbols symbols{dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL), "the CUDA driver"};
+  if (symbols.library == nullptr) return std::nullopt;
   Driver driver{};
-  resolve(library, "cuDriverGetVersion", driver.cuDriverGetVersion);
+  driver.symbols = symbols;
+  symbols.resolve("cuDriverGetVersion", driver.cuDriverGetVersion);
   if (driver.cuDriverGetVersion(&driver.version) != CUDA_SUCCESS) return std::nullopt;  // the toolkit's stub
   if (driver.version < kOldestDriver) {
     fail(SENNIT_UNSUPPORTED, "the CUDA driver is {}.{}, and Sennit needs {}.{} or later",
          driver.version / 1000, driver.version % 1000 / 10, kOldestDriver / 1000, kOldestDriver % 1000 / 10);
   }
-#define SENNIT_RESOLVE(name) resolve(library, SENNIT_QUOTE(name), driver.name);
+#define SENNIT_RESOLVE(name) symbols.resolve(SENNIT_SYMBOL(name), driver.name);
   SENNIT_CUDA_FUNCTIONS(SENNIT_RESOLVE)
   SENNIT_RESOLVE(cuStreamGetCaptureInfo_v2)
 #undef SENNIT_RESOLVE

@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include "device/symbols.h"
+
 // cuda.h renames some of these to their current versions, and the lookup follows it.
 #define SENNIT_CUDA_FUNCTIONS(X)       \
   X(cuInit)                            \
@@ -46,7 +48,6 @@
   X(cuEventDestroy)                    \
   X(cuEventRecord)                     \
   X(cuStreamDestroy)                   \
-  X(cuStreamIsCapturing)               \
   X(cuStreamWaitEvent)                 \
   X(cuUserObjectCreate)                \
   X(cuUserObjectRelease)               \
@@ -64,6 +65,7 @@ struct Driver {
   // Named with its version, because CUDA 12's and 13's headers give the plain name different signatures.
   CUresult (*cuStreamGetCaptureInfo_v2)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
                                         const CUgraphNode**, size_t*);
+  Symbols symbols;
   int version;
   int device_count;
 };

@@ -1,7 +1,5 @@
 #include "device/cuda_partitioner.h"
 
-#include <dlfcn.h>
-
 #include "core/status.h"
 #include "device/cuda_scopes.h"
 
@@ -73,11 +71,8 @@ GreenDriver find_green_driver(const Driver& driver) {
          driver.version / 1000, driver.version % 1000 / 10, kOldestGreenDriver / 1000,
          kOldestGreenDriver % 1000 / 10);
   }
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   GreenDriver green{};
-#define SENNIT_RESOLVE(name)                                                  \
-  green.name = reinterpret_cast<decltype(green.name)>(dlsym(library, #name)); \
-  if (green.name == nullptr) fail(SENNIT_UNSUPPORTED, "the CUDA driver lacks " #name);
+#define SENNIT_RESOLVE(name) driver.symbols.resolve(SENNIT_SYMBOL(name), green.name);
   SENNIT_GREEN_FUNCTIONS(SENNIT_RESOLVE)
 #undef SENNIT_RESOLVE
   return green;

@@ -1,26 +1,39 @@
 // The machine's devices, and the C functions that describe them.
 #include "device/device.h"
 
-#include <vector>
-
 #include "core/status.h"
 #include "core/tensor.h"
 #include "device/cpu.h"
 #include "device/cuda_device.h"
+#include "device/hip_device.h"
 
 namespace sennit::device {
 namespace {
 
-const std::vector<std::unique_ptr<Device>>& cuda_devices() {
-  // Never destroyed: the driver may end a graph's lease while the process exits.
-  static const auto* const devices = [] {
-    auto found = std::make_unique<std::vector<std::unique_ptr<Device>>>();
-    if (const cuda::Driver* driver = cuda::find_driver()) {
-      for (int i = 0; i < driver->device_count; ++i) found->push_back(cuda::open_device(*driver, i));
-    }
-    return found.release();
-  }();
-  return *devices;
+// Never destroyed: the driver may end a graph's lease while the process exits.
+template <class Driver>
+const Cards& open_all(const Driver* driver) {
+  auto found = std::make_unique<Cards>();
+  for (int i = 0; driver != nullptr && i < driver->device_count; ++i) found->push_back(open_device(*driver, i));
+  return *found.release();
+}
+
+// A vendor's driver is opened when one of its devices is first asked for.
+const Cards* cards_of(int32_t type) {
+  if (type == kDLCUDA) {
+    static const Cards& cards = open_all(cuda::find_driver());
+    return &cards;
+  }
+  if (type == kDLROCM) {
+    static const Cards& cards = open_all(hip::find_driver());
+    return &cards;
+  }
+  return nullptr;
+}
+
+int count_of(int32_t type) {
+  const Cards* cards = cards_of(type);
+  return cards == nullptr ? 0 : static_cast<int>(cards->size());
 }
 
 Properties describe(DLDevice device) {
@@ -31,19 +44,21 @@ Properties describe(DLDevice device) {
 
 }  // namespace
 
-int gpu_count(DLDeviceType type) { return type == kDLCUDA ? static_cast<int>(cuda_devices().size()) : 0; }
+int gpu_count(DLDeviceType type) { return count_of(type); }
 
-Device& gpu(DLDevice device) {
-  if (device.device_type != kDLCUDA) {
-    fail(SENNIT_UNSUPPORTED, "device: expected the CPU or a CUDA device, got {}", device_name(device));
+Card& card(DLDevice device) {
+  const Cards* cards = cards_of(device.device_type);
+  if (cards == nullptr) {
+    fail(SENNIT_UNSUPPORTED, "device: expected the CPU or a CUDA or ROCm device, got {}", device_name(device));
   }
-  const int count = gpu_count(kDLCUDA);
-  if (device.device_id < 0 || device.device_id >= count) {
-    fail(SENNIT_INVALID_VALUE, "device: got {}, but this process sees {} CUDA devices", device_name(device),
-         count);
+  if (device.device_id < 0 || device.device_id >= std::ssize(*cards)) {
+    fail(SENNIT_INVALID_VALUE, "device: got {}, but this process sees {} {} devices", device_name(device),
+         cards->size(), device.device_type == kDLCUDA ? "CUDA" : "ROCm");
   }
-  return *cuda_devices()[static_cast<size_t>(device.device_id)];
+  return *(*cards)[static_cast<size_t>(device.device_id)];
 }
+
+Device& gpu(DLDevice device) { return card(device); }
 
 }  // namespace sennit::device
 
@@ -51,8 +66,7 @@ using namespace sennit;
 
 sennit_status sennit_device_count(int32_t type, int32_t* count) {
   return guarded([=] {
-    required(count, "count") =
-        type == kDLCUDA ? device::gpu_count(kDLCUDA) : static_cast<int>(type == kDLCPU);
+    required(count, "count") = type == kDLCPU ? 1 : device::count_of(type);
   });
 }
 

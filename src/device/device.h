@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <span>
 #include <string>
+#include <type_traits>
 
 #include "core/tensor_map.h"
 
@@ -17,16 +18,28 @@ struct Properties {
   int sm_count;
   int max_shared_bytes;  // for one block
   int driver_version;
+  double clock_speed = 1;  // how far a kernel's gpu::nanoseconds() moves in a nanosecond
 };
 
 // Driver handles. They stay loaded until the process ends, because a graph may hold them.
 using Module = struct OpaqueModule*;
 using Kernel = struct OpaqueKernel*;
 
+// A kernel's one argument. It is made from a typed pointer, so that it knows its size.
+struct Argument {
+  template <class T>
+  Argument(const T* value) : data(value), bytes(sizeof(T)) {
+    static_assert(std::is_class_v<T>);
+  }
+
+  const void* data;
+  size_t bytes;
+};
+
 struct Launch {
   Kernel kernel;
   void* stream;
-  const void* params;  // the kernel's one argument
+  Argument params;
   unsigned blocks;
   unsigned threads;
   unsigned shared_bytes;

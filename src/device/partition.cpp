@@ -3,9 +3,8 @@
 
 #include "core/status.h"
 #include "core/tensor.h"
+#include "device/card.h"
 #include "device/cpu.h"
-#include "device/cuda_partitioner.h"
-#include "device/device.h"
 #include "device/partition_pool.h"
 
 struct sennit_partition {
@@ -18,11 +17,8 @@ namespace {
 
 std::unique_ptr<PartitionPool> open_pool(DLDevice device) {
   if (device.device_type == kDLCPU) return std::make_unique<PartitionPool>(open_cpu_partitioner(), "cores");
-  gpu(device);  // throws if there is none
-  const cuda::Driver& driver = *cuda::find_driver();
-  return std::make_unique<PartitionPool>(
-      cuda::open_partitioner(driver, cuda::find_green_driver(driver), device.device_id),
-      "SMs of " + device_name(device));
+  const char* units = device.device_type == kDLROCM ? "CUs of " : "SMs of ";
+  return std::make_unique<PartitionPool>(card(device).open_partitioner(), units + device_name(device));
 }
 
 PartitionPool& pool_of(DLDevice device) {

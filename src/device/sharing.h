@@ -9,10 +9,11 @@
 namespace sennit::device {
 
 using Memory = std::shared_ptr<uint8_t>;
+using MemoryHandle = std::array<uint8_t, 64>;
 
 // What another process of the same user, on the same machine, needs to map an address.
 struct Exported {
-  std::array<uint8_t, 64> handle;
+  MemoryHandle handle;
   uint64_t offset;
 };
 

@@ -54,7 +54,7 @@ class GpuBackend final : public Backend {
         sharing_(device::open_gpu_sharing(where_)),
         report_(sharing_->allocate_on_host(sizeof(Report))) {
     channel_.report = reinterpret_cast<Report*>(report_.get());
-    channel_.timeout_ns = static_cast<uint64_t>(config.timeout_seconds * 1e9);
+    channel_.timeout_ns = static_cast<uint64_t>(config.timeout_seconds * 1e9 * gpu_.properties().clock_speed);
     channel_.buffer_bytes = buffer_bytes(config);
     channel_.rank = config.rank;
     channel_.world = config.world_size;
@@ -159,7 +159,7 @@ class GpuBackend final : public Backend {
     return p;
   }
 
-  void launch(const pack::LoadedKernel& kernel, void* stream, const void* params, unsigned blocks) {
+  void launch(const pack::LoadedKernel& kernel, void* stream, device::Argument params, unsigned blocks) {
     gpu_.launch({.kernel = kernel.handle,
                  .stream = stream,
                  .params = params,

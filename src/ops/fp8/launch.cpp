@@ -10,7 +10,7 @@
 namespace sennit::fp8 {
 namespace {
 
-device::Launch launch_of(const pack::LoadedKernel& kernel, void* stream, const void* arguments,
+device::Launch launch_of(const pack::LoadedKernel& kernel, void* stream, device::Argument arguments,
                          int64_t blocks, bool programmatic) {
   return {.kernel = kernel.handle,
           .stream = stream,

@@ -50,7 +50,7 @@ size_t workspace_needed(DLDevice device, Type type, int64_t tokens, int64_t stre
 void launch(device::Device& gpu, const pack::LoadedKernel& kernel, const Params& params,
             const Placement& placement) {
   const pack::KernelSpec& spec = *kernel.spec;
-  const auto run = [&](const void* arguments, int64_t blocks, bool programmatic) {
+  const auto run = [&](device::Argument arguments, int64_t blocks, bool programmatic) {
     gpu.launch({.kernel = kernel.handle,
                 .stream = placement.stream,
                 .params = arguments,

@@ -174,7 +174,7 @@ void launch(device::Device& gpu, const Gradients& g, void* stream, void* workspa
   const pack::LoadedKernel factors = find(Op::kMhcBackwardFactors);
   const pack::LoadedKernel totals = find(Op::kMhcBackwardTotals);
   const pack::LoadedKernel rows = find(Op::kMhcBackwardRows);
-  const auto run = [&](const pack::LoadedKernel& kernel, const void* arguments, int64_t blocks) {
+  const auto run = [&](const pack::LoadedKernel& kernel, device::Argument arguments, int64_t blocks) {
     if (blocks == 0) return;
     gpu.launch({.kernel = kernel.handle,
                 .stream = stream,

@@ -133,6 +133,7 @@ class FakeDriverTest : public testing::Test {
       EXPECT_EQ(flags, CU_STREAM_NON_BLOCKING);
       return *stream = reinterpret_cast<CUstream>(&self_->own_stream_), CUDA_SUCCESS;
     };
+    driver_.cuStreamDestroy = [](CUstream) { return CUDA_SUCCESS; };
     driver_.cuStreamGetId = [](CUstream stream, unsigned long long* id) {
       return *id = stream_of(stream).id, CUDA_SUCCESS;
     };
