@@ -55,7 +55,9 @@ void Card::write(void* to, std::span<const std::byte> bytes) {
   aside([&] { on_side_stream([&](void* stream) { copy(stream, to, bytes); }); });
 }
 
-void Card::fail_capture() { fail(SENNIT_DEVICE_ERROR, "stream: an earlier call has invalidated its capture"); }
+void Card::fail_capture() {
+  fail(SENNIT_DEVICE_ERROR, "stream: an earlier call has invalidated its capture");
+}
 
 void Card::on_side_stream(const std::function<void(void*)>& work) {
   const std::shared_ptr<void> stream = make_stream();

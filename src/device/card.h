@@ -1,4 +1,5 @@
-// A GPU behind a vendor's driver. Drivers supply the plain calls, and what is built from them is written once.
+// A GPU behind a vendor's driver. Drivers supply the plain calls, and what is built from them is written
+// once.
 #pragma once
 
 #include <atomic>
@@ -19,7 +20,8 @@ class Card : public Device {
  public:
   struct StreamState {
     void* graph;  // being captured, or null
-    uint64_t id;  // outside a capture. A handle can be reused while a destroyed stream's work runs, and this not.
+    uint64_t
+        id;  // outside a capture. A handle can be reused while a destroyed stream's work runs, and this not.
   };
 
   explicit Card(DLDevice where);
@@ -58,7 +60,8 @@ class Card : public Device {
  protected:
   [[nodiscard]] int index() const { return where_.device_id; }
 
-  // Deletes the lease once the graph and all its instances are destroyed and have finished, or at once if it throws.
+  // Deletes the lease once the graph and all its instances are destroyed and have finished, or at once if it
+  // throws.
   virtual void give_to_graph(void* graph, std::unique_ptr<StatePool::Lease> lease) = 0;
   static void end_lease(void* lease) { delete static_cast<StatePool::Lease*>(lease); }
 

@@ -12,7 +12,9 @@ namespace sennit::device::cuda {
 namespace {
 
 CUdeviceptr address_of(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
-uint8_t* pointer_to(CUdeviceptr address) { return reinterpret_cast<uint8_t*>(address); }  // NOLINT(performance-no-int-to-ptr)
+uint8_t* pointer_to(CUdeviceptr address) {
+  return reinterpret_cast<uint8_t*>(address);
+}  // NOLINT(performance-no-int-to-ptr)
 
 class CudaDevice final : public Card {
  public:
@@ -21,12 +23,12 @@ class CudaDevice final : public Card {
     std::array<char, 256> name{};
     SENNIT_CU(cu_, cuDeviceGetName, name.data(), static_cast<int>(name.size()) - 1, device_);
     major_ = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
-    properties_ = {.name = name.data(),
-                   .target = fmt::format("sm_{}{}", major_,
-                                         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)),
-                   .sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-                   .max_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-                   .driver_version = cu_.version};
+    properties_ = {
+        .name = name.data(),
+        .target = fmt::format("sm_{}{}", major_, attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)),
+        .sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+        .max_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+        .driver_version = cu_.version};
   }
 
   [[nodiscard]] const Properties& properties() const override { return properties_; }
@@ -70,8 +72,7 @@ class CudaDevice final : public Card {
 
   void zero(void* stream, void* memory, size_t bytes) override {
     const ContextScope scope(cu_, context_to_enter());
-    SENNIT_CU(cu_, cuMemsetD8Async, address_of(memory), 0, bytes,
-              static_cast<CUstream>(stream));
+    SENNIT_CU(cu_, cuMemsetD8Async, address_of(memory), 0, bytes, static_cast<CUstream>(stream));
   }
 
   TensorMap map(const TiledMatrix& matrix) override {
@@ -242,10 +243,13 @@ class CudaDevice final : public Card {
   }
 
   void copy(void* stream, void* to, std::span<const std::byte> bytes) override {
-    SENNIT_CU(cu_, cuMemcpyHtoDAsync, address_of(to), bytes.data(), bytes.size(), static_cast<CUstream>(stream));
+    SENNIT_CU(cu_, cuMemcpyHtoDAsync, address_of(to), bytes.data(), bytes.size(),
+              static_cast<CUstream>(stream));
   }
 
-  void synchronize(void* stream) override { SENNIT_CU(cu_, cuStreamSynchronize, static_cast<CUstream>(stream)); }
+  void synchronize(void* stream) override {
+    SENNIT_CU(cu_, cuStreamSynchronize, static_cast<CUstream>(stream));
+  }
 
   const Driver& cu_;
   CUdevice device_ = 0;

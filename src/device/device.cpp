@@ -14,7 +14,8 @@ namespace {
 template <class Driver>
 const Cards& open_all(const Driver* driver) {
   auto found = std::make_unique<Cards>();
-  for (int i = 0; driver != nullptr && i < driver->device_count; ++i) found->push_back(open_device(*driver, i));
+  for (int i = 0; driver != nullptr && i < driver->device_count; ++i)
+    found->push_back(open_device(*driver, i));
   return *found.release();
 }
 
@@ -49,7 +50,8 @@ int gpu_count(DLDeviceType type) { return count_of(type); }
 Card& card(DLDevice device) {
   const Cards* cards = cards_of(device.device_type);
   if (cards == nullptr) {
-    fail(SENNIT_UNSUPPORTED, "device: expected the CPU or a CUDA or ROCm device, got {}", device_name(device));
+    fail(SENNIT_UNSUPPORTED, "device: expected the CPU or a CUDA or ROCm device, got {}",
+         device_name(device));
   }
   if (device.device_id < 0 || device.device_id >= std::ssize(*cards)) {
     fail(SENNIT_INVALID_VALUE, "device: got {}, but this process sees {} {} devices", device_name(device),
@@ -65,9 +67,7 @@ Device& gpu(DLDevice device) { return card(device); }
 using namespace sennit;
 
 sennit_status sennit_device_count(int32_t type, int32_t* count) {
-  return guarded([=] {
-    required(count, "count") = type == kDLCPU ? 1 : device::count_of(type);
-  });
+  return guarded([=] { required(count, "count") = type == kDLCPU ? 1 : device::count_of(type); });
 }
 
 sennit_status sennit_device_describe(DLDevice device, sennit_device_info* info) {

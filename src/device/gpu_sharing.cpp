@@ -33,7 +33,8 @@ class CardSharing final : public GpuSharing {
   Memory import_memory(const Exported& exported, size_t /*bytes*/) override {
     void* base = nullptr;
     share([&] { base = gpu_.import_allocation(exported.handle); });
-    return owned(static_cast<uint8_t*>(base) + exported.offset, [&gpu = gpu_, base] { gpu.close_import(base); });
+    return owned(static_cast<uint8_t*>(base) + exported.offset,
+                 [&gpu = gpu_, base] { gpu.close_import(base); });
   }
 
   void reach(DLDevice peer) override {

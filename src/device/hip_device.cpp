@@ -9,7 +9,8 @@
 namespace sennit::device::hip {
 namespace {
 
-// Makes a device current for a scope. HIP loads, allocates and launches on the current one, whatever the stream.
+// Makes a device current for a scope. HIP loads, allocates and launches on the current one, whatever the
+// stream.
 class DeviceScope {
  public:
   DeviceScope(const Driver& driver, int index) : hip_(driver), index_(index) {
@@ -28,7 +29,9 @@ class DeviceScope {
   int before_ = 0;
 };
 
-void* as_pointer(uintptr_t code) { return reinterpret_cast<void*>(code); }  // NOLINT(performance-no-int-to-ptr)
+void* as_pointer(uintptr_t code) {
+  return reinterpret_cast<void*>(code);
+}  // NOLINT(performance-no-int-to-ptr)
 
 // The first silicon of gfx1250 lacks some of its instructions. Whether ROCm's name says so depends on its
 // version and environment, but the revision always does.

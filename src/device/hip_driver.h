@@ -21,7 +21,8 @@ struct Driver {
 // Null where there is no HIP or no GPU. Throws if it is too old or fails to start.
 const Driver* find_driver();
 
-// HIP keeps a failure for the thread's next hipGetLastError, where PyTorch would take it for its own. This clears it.
+// HIP keeps a failure for the thread's next hipGetLastError, where PyTorch would take it for its own. This
+// clears it.
 bool succeeded(const Driver& driver, hipError_t result) noexcept;
 
 // Throws SENNIT_DEVICE_ERROR, or SENNIT_OUT_OF_MEMORY, unless `result` is a success.

@@ -8,7 +8,8 @@ namespace {
 constexpr int kWordBits = 32;
 
 // The kernel driver gives bit i of a mask to chiplet i mod n, and the hardware deals a launch's blocks to
-// all chiplets in turn. So a launch is as slow as the chiplet with the fewest CUs, and a group has one of each.
+// all chiplets in turn. So a launch is as slow as the chiplet with the fewest CUs, and a group has one of
+// each.
 class MaskPartitioner final : public Partitioner {
  public:
   MaskPartitioner(const Driver& driver, Card& gpu, int chiplets) : hip_(driver), gpu_(gpu), cus_(chiplets) {
