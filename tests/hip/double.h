@@ -23,6 +23,8 @@ struct HipDoubleLaunch {
   size_t params_bytes;
   int cus; /* of the stream's mask */
   void* stream;
+  const void* object; /* the code object that holds the kernel */
+  size_t object_bytes;
 };
 
 /* `run` gets each launch that has passed the checks, on the launching thread with no lock held, and returns 0

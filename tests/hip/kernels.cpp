@@ -16,6 +16,8 @@ struct Module {
 struct Function {
   int device;
   Value described;
+  const void* image;
+  size_t image_bytes;
 };
 
 auto& modules = *new std::deque<Module>;
@@ -85,7 +87,7 @@ hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t handle, con
     const auto found =
         std::ranges::find_if(kernels, [&](const Value& one) { return one[".name"].text == name; });
     require(found != kernels.end(), std::string("no kernel is called ") + name, kNotFound);
-    *function = &functions.emplace_back(Function{current_device, *found});
+    *function = &functions.emplace_back(Function{current_device, *found, module.image, metadata.file_bytes});
   });
 }
 
@@ -100,16 +102,8 @@ hipError_t hipModuleLaunchKernel(hipFunction_t handle, unsigned blocks, unsigned
     require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && pointers == nullptr,
             "the double serves one dimension and one buffer");
     const std::string argument = argument_in(extra);
-    const HipDoubleLaunch launch{function.described[".name"].text.c_str(),
-                                 model.name.c_str(),
-                                 model.wave_size,
-                                 blocks,
-                                 threads,
-                                 shared_bytes,
-                                 nullptr,
-                                 argument.size(),
-                                 cus_of(stream),
-                                 stream};
+    const HipDoubleLaunch launch{.kernel = function.described[".name"].text.c_str(), .target = model.name.c_str(), .wave_size = model.wave_size,
+      .blocks = blocks, .threads = threads, .shared_bytes = shared_bytes, .params = nullptr, .params_bytes = argument.size(), .cus = cus_of(stream), .stream = stream, .object = function.image, .object_bytes = function.image_bytes};
     check_launch(launch, function.described, model);
     now = submit(stream, [launch = launch, argument]() mutable {
       launch.params = argument.data();

@@ -83,6 +83,7 @@ Metadata read_metadata(const void* image) {
   const auto header = read_at<Elf64_Ehdr>(file);
   require(header.e_machine == EM_AMDGPU && header.e_type == ET_DYN, "not a linked code object",
           kInvalidImage);
+  const size_t file_bytes = header.e_shoff + size_t{header.e_shnum} * header.e_shentsize;
   const auto padded = [](uint32_t size) { return (size + 3) / 4 * 4; };
   for (int i = 0; i < header.e_phnum; ++i) {
     const auto segment = read_at<Elf64_Phdr>(file + header.e_phoff + i * header.e_phentsize);
@@ -90,7 +91,7 @@ Metadata read_metadata(const void* image) {
     while (segment.p_type == PT_NOTE && at < file + segment.p_offset + segment.p_filesz) {
       const auto note = read_at<Elf64_Nhdr>(at);
       at += sizeof note + padded(note.n_namesz);
-      if (note.n_type == kMetadataNote) return {header.e_flags & 0xff, read_value(at)};
+      if (note.n_type == kMetadataNote) return {file_bytes, header.e_flags & 0xff, read_value(at)};
       at += padded(note.n_descsz);
     }
   }

@@ -17,6 +17,7 @@ struct Value {
 };
 
 struct Metadata {
+  size_t file_bytes;
   unsigned machine;
   Value note;
 };
