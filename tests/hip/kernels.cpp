@@ -102,8 +102,18 @@ hipError_t hipModuleLaunchKernel(hipFunction_t handle, unsigned blocks, unsigned
     require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && pointers == nullptr,
             "the double serves one dimension and one buffer");
     const std::string argument = argument_in(extra);
-    const HipDoubleLaunch launch{.kernel = function.described[".name"].text.c_str(), .target = model.name.c_str(), .wave_size = model.wave_size,
-      .blocks = blocks, .threads = threads, .shared_bytes = shared_bytes, .params = nullptr, .params_bytes = argument.size(), .cus = cus_of(stream), .stream = stream, .object = function.image, .object_bytes = function.image_bytes};
+    const HipDoubleLaunch launch{.kernel = function.described[".name"].text.c_str(),
+                                 .target = model.name.c_str(),
+                                 .wave_size = model.wave_size,
+                                 .blocks = blocks,
+                                 .threads = threads,
+                                 .shared_bytes = shared_bytes,
+                                 .params = nullptr,
+                                 .params_bytes = argument.size(),
+                                 .cus = cus_of(stream),
+                                 .stream = stream,
+                                 .object = function.image,
+                                 .object_bytes = function.image_bytes};
     check_launch(launch, function.described, model);
     now = submit(stream, [launch = launch, argument]() mutable {
       launch.params = argument.data();

@@ -129,7 +129,8 @@ TEST_F(HipSharing, PeersMemoryIsUncachedAndZeroAndIsFreedDuringACapture) {
     const Memory report = sharing->allocate_on_host(100);
     EXPECT_EQ(hip_double_flags_of(window.get()), kMallocUncached);
     EXPECT_NE(hip_double_flags_of(report.get()) & kHostCoherent, 0);
-    for (const Memory& memory : {window, report}) EXPECT_EQ(std::count(memory.get(), memory.get() + 100, 0), 100);
+    for (const Memory& memory : {window, report})
+      EXPECT_EQ(std::count(memory.get(), memory.get() + 100, 0), 100);
     sharing->write(window.get() + 1, std::array{std::byte{7}});
     EXPECT_EQ(window.get()[1], 7);
     EXPECT_FALSE(sharing->has_programmatic_launch());
@@ -171,7 +172,8 @@ TEST_F(HipSharing, WhatCannotBeSharedIsUnsupported) {
   const Memory memory = sharing->allocate(64);
   const uint8_t foreign = 0;
   EXPECT_EQ(sharing->allocation_id(&foreign), 0U);
-  expect_failure(SENNIT_UNSUPPORTED, "hipMemGetAddressRange", [&] { sharing->export_memory(&foreign, 1, -1); });
+  expect_failure(SENNIT_UNSUPPORTED, "hipMemGetAddressRange",
+                 [&] { sharing->export_memory(&foreign, 1, -1); });
   expect_failure(SENNIT_UNSUPPORTED, "span", [&] { sharing->export_memory(memory.get() + 1, 64, -1); });
   expect_failure(SENNIT_UNSUPPORTED, "hipIpcOpenMemHandle", [&] { sharing->import_memory({}, 1); });
   hip_double_fail("hipDeviceEnablePeerAccess", kFails);
@@ -201,7 +203,8 @@ TEST_F(HipPartitions, MasksAreDisjointAndEvenAcrossChiplets) {
   for (const DLDevice device : {kGfx942, kGfx950, kGfx1250}) {
     const int cus = gpu(device).properties().sm_count;
     std::vector<Partition> parts = Partition::split(device, {20, 1});
-    for (Partition& later : Partition::split(device, {SENNIT_PARTITION_REST, 64})) parts.push_back(std::move(later));
+    for (Partition& later : Partition::split(device, {SENNIT_PARTITION_REST, 64}))
+      parts.push_back(std::move(later));
     std::vector<int> sizes;
     std::vector<int> owners(cus);
     for (const Partition& part : parts) {

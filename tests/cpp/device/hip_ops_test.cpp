@@ -1,0 +1,274 @@
+// Every kernel of an AMD pack launches through the C ABI. The double holds each launch against its code
+// object.
+#include <deque>
+#include <map>
+
+#include "core/host_device.h"
+#include "device/hip_fixture.h"
+#include "ops/catalog.h"
+#include "pack/dispatch.h"
+#include "pack/installation.h"
+#include "pack/shape.h"
+
+namespace sennit::device::hip {
+namespace {
+
+constexpr std::array kTypes{kBFloat16, kFloat16, kFloat32};  // as kTypeLabels
+
+std::map<int, std::deque<comm::Rank>> groups;  // by size. A test keeps them, since each rank has 22 MiB.
+
+// A call of one op at one of its catalog's shapes. No kernel runs, so its tensors are addresses and no more.
+class Call {
+ public:
+  Call(DLDevice device, void* stream, Op op, const pack::Shape& shape)
+      : device_(device), stream_(stream), op_(op), shape_(shape) {}
+
+  void run() {
+    if (op_ <= Op::kMhcHead) {
+      constexpr std::array kEntries{mhc::post_pre, mhc::pre, mhc::expand_pre, mhc::post, mhc::head};
+      kEntries.at(static_cast<size_t>(op_))(boundary(op_));
+    } else if (op_ == Op::kFp8Quantize) {
+      quantize();
+    } else if (op_ == Op::kFp8ScaledMm) {
+      multiply();
+    } else if (op_ <= Op::kMhcBackwardTotals) {
+      backward();
+    } else {
+      collective();
+    }
+  }
+
+ private:
+  [[nodiscard]] int64_t size(const std::string& name) const {
+    const std::vector<pack::Dimension>& all = catalog()[static_cast<size_t>(op_)].dimensions;
+    return shape_.at(std::ranges::find(all, name, &pack::Dimension::name) - all.begin());
+  }
+
+  void* address() { return bits_as<void*>(++addresses_ << 40); }
+
+  const DLTensor* tensor(DLDataType type, std::vector<int64_t> shape, std::vector<int64_t> strides = {}) {
+    return views_.emplace_back(address(), device_, type, std::move(shape), std::move(strides)).get();
+  }
+
+  const DLTensor* like(const DLTensor* other) {
+    return tensor(other->dtype, {other->shape, other->shape + other->ndim});
+  }
+
+  [[nodiscard]] DLDataType e4m3() const {
+    DLDataType type{};
+    sennit::check(sennit_fp8_e4m3_type(device_, &type));
+    return type;
+  }
+
+  mhc::Args boundary(Op op) {
+    const DLDataType type = kTypes.at(size("dtype"));
+    const auto [tokens, n, hidden] = std::array{size("tokens"), size("streams"), size("hidden")};
+    mhc::Args args;
+    args.stream = stream_;
+    args.workspace = address();
+    args.workspace_bytes = mhc::workspace_size(device_, type, tokens, n, hidden);
+    if (op != Op::kMhcExpandPre) args.residual = tensor(type, {tokens, n, hidden});
+    if (op != Op::kMhcPre && op != Op::kMhcHead) {
+      args.x = tensor(type, {tokens, hidden});
+      args.new_residual = tensor(type, {tokens, n, hidden});
+    }
+    if (op == Op::kMhcPostPre || op == Op::kMhcPost) {
+      args.post_mix = tensor(kFloat32, {tokens, n});
+      args.comb_mix = tensor(kFloat32, {tokens, n, n});
+    }
+    if (op == Op::kMhcPost) return args;
+    const int64_t outputs = op == Op::kMhcHead ? n : n * (n + 2);
+    args.fn = tensor(kFloat32, {outputs, n * hidden});
+    args.scale = tensor(kFloat32, {op == Op::kMhcHead ? 1 : 3});
+    args.base = tensor(kFloat32, {outputs});
+    args.y = tensor(type, {tokens, hidden});
+    if (op == Op::kMhcHead) return args;
+    args.new_post_mix = tensor(kFloat32, {tokens, n});
+    args.new_comb_mix = tensor(kFloat32, {tokens, n, n});
+    return args;
+  }
+
+  void backward() {
+    const mhc::Args forward = boundary(Op::kMhcPostPre);
+    mhc::BackwardArgs args;
+    args.stream = stream_;
+    args.workspace = address();
+    args.workspace_bytes = mhc::backward_workspace_size(device_, forward.x->dtype, size("tokens"),
+                                                        size("streams"), size("hidden"));
+    args.forward = &forward;
+    args.grad_y = like(forward.y);
+    args.grad_x = like(forward.x);
+    args.grad_fn = like(forward.fn);
+    args.grad_base = like(forward.base);
+    mhc::post_pre_backward(args);
+  }
+
+  void quantize() {
+    fp8::QuantizeArgs args;
+    args.stream = stream_;
+    args.x = tensor(kTypes.at(size("dtype")), {size("rows"), size("columns")});
+    args.q = tensor(e4m3(), {size("rows"), size("columns")});
+    args.scale = tensor(kFloat32, {1});
+    args.workspace = address();
+    args.workspace_bytes = fp8::workspace_size(args);
+    fp8::quantize(args);
+  }
+
+  void multiply() {
+    const auto [m, n, k] = std::array{size("m"), size("n"), size("k")};
+    float amax = 1;
+    const TensorView amax_view(&amax, device_, kFloat32, {1});
+    fp8::ScaledMmArgs args;
+    args.stream = stream_;
+    args.a = tensor(e4m3(), {m, k});
+    args.b = tensor(e4m3(), {k, n}, {1, k});
+    args.out = tensor(kBFloat16, {m, n});
+    args.amax_out = amax_view.get();
+    fp8::scaled_mm(args);
+    EXPECT_EQ(amax, 0);
+  }
+
+  // Rank 0 calls alone.
+  void collective() {
+    constexpr int64_t kMaxBytes = 2 << 20;
+    const int world = static_cast<int>(size("ranks"));
+    std::deque<comm::Rank>& ranks = groups[world];
+    if (ranks.empty()) {
+      std::vector<sennit_comm_handle> handles(world);
+      for (int rank = 0; rank < world; ++rank)
+        handles[rank] = ranks.emplace_back(device_, rank, world, kMaxBytes, 1).handle();
+      ranks[0].connect(handles.data());
+    }
+    if (op_ == Op::kCommPostPre) return ranks[0].post_pre(boundary(Op::kMhcPostPre));
+    const int64_t count = std::min(size("bytes"), kMaxBytes) / 2;
+    comm::Args args;
+    args.stream = stream_;
+    args.x = tensor(kBFloat16, {count});
+    if (op_ == Op::kCommAgree) return sennit::check(sennit_comm_agree(ranks[0].id(), 0, &args));
+    const bool gathers = op_ == Op::kCommAllGather;
+    const bool scatters = op_ == Op::kCommReduceScatter;
+    args.out = tensor(kBFloat16, {gathers ? count * world : scatters ? count / world : count});
+    gathers    ? ranks[0].all_gather(args)
+    : scatters ? ranks[0].reduce_scatter(args)
+               : ranks[0].all_reduce(args);
+  }
+
+  DLDevice device_;
+  void* stream_;
+  Op op_;
+  pack::Shape shape_;
+  uintptr_t addresses_ = 0;
+  std::deque<TensorView> views_;
+};
+
+class HipOps : public HipTest, public testing::WithParamInterface<DLDevice> {
+ protected:
+  void SetUp() override {
+    const sennit_status status = guarded([this] { pack::load_all(catalog(), 0, gpu_); });
+    if (status == SENNIT_UNSUPPORTED && std::strstr(sennit_last_error(), "no pack has") != nullptr)
+      GTEST_SKIP() << sennit_last_error();
+    ASSERT_EQ(status, SENNIT_OK) << sennit_last_error();
+    launched_.clear();
+    hip_double_set_runner([](const HipDoubleLaunch* launch) { return launched_.push_back(*launch), 0; });
+  }
+
+  ~HipOps() override {
+    groups.clear();
+    hip_double_set_runner(nullptr);
+    pack::force(nullptr, 0);
+  }
+
+  static void run(Op op, const pack::Shape& shape, void* stream = nullptr) {
+    Call(GetParam(), stream, op, shape).run();
+  }
+
+  // A kernel that no rule chooses is forced on a shape that it takes.
+  static void force(Op op, const pack::KernelSpec& kernel) {
+    const pack::OpSpec& spec = catalog()[static_cast<size_t>(op)];
+    const auto shape = std::ranges::find_if(spec.probes, [&](const pack::Shape& probe) {
+      return kernel.accepts == nullptr || kernel.accepts(kernel, probe);
+    });
+    ASSERT_NE(shape, spec.probes.end()) << kernel.name;
+    pack::force(&spec, &kernel - spec.kernels.data());
+    run(op, *shape);
+    pack::force(nullptr, 0);
+  }
+
+  static bool has_launched(const std::string& name) {
+    return std::ranges::any_of(launched_, [&](const HipDoubleLaunch& one) { return one.kernel == name; });
+  }
+
+  static constexpr pack::Shape kModel{0, 4, 4096, 4096};
+  static inline std::vector<HipDoubleLaunch> launched_;
+  Device& gpu_ = gpu(GetParam());
+};
+
+TEST_P(HipOps, EveryKernelOfEveryOpLaunches) {
+  for (size_t index = 0; index < catalog().size(); ++index) {
+    const pack::OpSpec& spec = catalog()[index];
+    for (const pack::Shape& shape : spec.probes) {
+      SCOPED_TRACE(spec.name + " " + pack::format_shape(spec, shape));
+      launched_.clear();
+      ASSERT_NO_THROW(run(Op{index}, shape));
+      EXPECT_FALSE(launched_.empty());
+    }
+    for (const pack::LoadedKernel& kernel : pack::load_all(catalog(), index, gpu_)) {
+      launched_.clear();
+      ASSERT_NO_THROW(force(Op{index}, *kernel.spec)) << kernel.spec->name;
+      EXPECT_TRUE(has_launched(kernel.spec->name)) << kernel.spec->name;
+    }
+  }
+}
+
+TEST_P(HipOps, AFirstCallIsCapturedAndReplaysOnItsPartition) {
+  const std::vector<Partition> parts = Partition::split(GetParam(), {16});
+  hip_double_begin_capture(parts[0].stream());
+  run(Op::kMhcPostPre, kModel, parts[0].stream());
+  void* graph = hip_double_end_capture(parts[0].stream());
+  ASSERT_NE(graph, nullptr);
+  EXPECT_TRUE(launched_.empty());
+  EXPECT_EQ(hip_double_replay(graph), 0);
+  ASSERT_EQ(launched_.size(), 1U);
+  EXPECT_EQ(launched_[0].cus, 16);
+  hip_double_destroy_graph(graph);
+}
+
+TEST_P(HipOps, ALaunchThatDisagreesWithItsCodeObjectFails) {
+  run(Op::kMhcPostPre, kModel);
+  const HipDoubleLaunch good = launched_.at(0);
+  const std::vector<std::byte> bytes(good.params_bytes + 8);
+  const auto object = std::span(static_cast<const std::byte*>(good.object), good.object_bytes);
+  const Kernel kernel = gpu_.kernel(gpu_.load(object), good.kernel, 0);
+  const auto launch = [&](size_t size, unsigned threads, unsigned shared_bytes) {
+    Launch made{kernel, nullptr, &good, 1, threads, shared_bytes, false};
+    made.params.data = bytes.data();
+    made.params.bytes = size;
+    gpu_.launch(made);
+  };
+  const auto expect_refused = [&](const char* what, auto... values) {
+    expect_failure(SENNIT_DEVICE_ERROR, what, [&] { launch(values...); });
+  };
+  EXPECT_NO_THROW(launch(good.params_bytes, good.threads, good.shared_bytes));
+  expect_refused("argument bytes", good.params_bytes - 8, good.threads, 0U);
+  expect_refused("argument bytes", good.params_bytes + 8, good.threads, 0U);
+  expect_refused("threads", good.params_bytes, good.threads + 64, 0U);
+  expect_refused("shared bytes", good.params_bytes, good.threads, gpu_.properties().max_shared_bytes + 1U);
+  expect_failure(SENNIT_DEVICE_ERROR, "not built for", [&] { gpu(kStrict).load(object); });
+  expect_failure(SENNIT_DEVICE_ERROR, "no kernel is called",
+                 [&] { gpu_.kernel(gpu_.load(object), "none", 0); });
+}
+
+TEST_P(HipOps, AFailedLaunchIsAnErrorThatPasses) {
+  hip_double_fail("hipModuleLaunchKernel", 719);
+  expect_failure(SENNIT_DEVICE_ERROR, "hipModuleLaunchKernel failed", [] { run(Op::kMhcPostPre, kModel); });
+  EXPECT_NO_THROW(run(Op::kMhcPostPre, kModel));
+}
+
+std::string target_of(const testing::TestParamInfo<DLDevice>& test) {
+  return std::array{"gfx942", "gfx950", "gfx1250"}.at(test.index);
+}
+
+INSTANTIATE_TEST_SUITE_P(, HipOps, testing::Values(kGfx942, kGfx950, kGfx1250), target_of);
+
+}  // namespace
+}  // namespace sennit::device::hip
