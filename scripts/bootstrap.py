@@ -56,7 +56,18 @@ def needs_clang():
     )
 
 
+def warn_of_amd():
+    """PyPI's PyTorch is for NVIDIA's cards, so on a machine with AMD's alone Sennit would run on the CPU."""
+    if Path("/dev/kfd").exists() and not Path("/dev/nvidiactl").exists() and not has_recent_torch():
+        print(
+            "This machine has an AMD GPU, which the PyTorch that is about to be installed will not see.",
+            "To use it, install a ROCm build of PyTorch 2.11 or later, remove .venv and run this again.",
+            file=sys.stderr,
+        )
+
+
 def create():
+    warn_of_amd()
     reuse = has_recent_torch()
     venv.create(VENV, symlinks=True, with_pip=not (reuse and importlib.util.find_spec("pip")))
     if reuse:

@@ -12,7 +12,7 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 MARKERS = {
-    "gpu": "needs a CUDA GPU, and is skipped without one",
+    "gpu": "needs a GPU, and is skipped without one",
     "sanitize": "small GPU tests that reach every kernel, to run under compute-sanitizer",
     "compile": "runs torch.compile, which takes seconds a test",
 }
@@ -35,7 +35,7 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU, and PyTorch sees none")
+        pytest.skip("needs a GPU, and PyTorch sees none")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -50,8 +50,25 @@ int32_t torch_type(DLDataType type) {
   fail(SENNIT_INTERNAL_ERROR, "PyTorch has no type of code {} and {} bits", type.code, type.bits);
 }
 
+// The GPU half of libtorch, which a CPU build lacks. A ROCm build calls AMD's cards "cuda" too.
+struct GpuLibrary {
+  DLDeviceType type;
+  AOTITorchError (*current_stream)(int32_t device, void** stream);
+};
+
+const GpuLibrary& gpu_library() {
+  static const GpuLibrary found = [] {
+    void* rocm = dlopen("libtorch_hip.so", RTLD_NOW | RTLD_NOLOAD);
+    void* library = rocm != nullptr ? rocm : dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    void* symbol = dlsym(library != nullptr ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream");
+    return GpuLibrary{rocm != nullptr ? kDLROCM : kDLCUDA,
+                      reinterpret_cast<decltype(GpuLibrary::current_stream)>(symbol)};
+  }();
+  return found;
+}
+
 DLDevice device_of(const char* name, const Tensor& tensor) {
-  if (tensor.is_cuda()) return {kDLCUDA, tensor.get_device_index()};
+  if (tensor.is_cuda()) return {gpu_library().type, tensor.get_device_index()};
   if (tensor.is_cpu()) return kCpu;
   fail(SENNIT_INVALID_VALUE, "{}: expected it on the CPU or a CUDA device", name);
 }
@@ -89,15 +106,9 @@ Tensor allocate(DLDevice device, DLDataType type, Dims sizes, Dims strides) {
   return Tensor(handle);
 }
 
-// Looked up at run time, because a CPU build of PyTorch lacks it.
-void* current_cuda_stream(int32_t device) {
-  using Getter = AOTITorchError (*)(int32_t, void**);
-  static const auto get = [] {
-    void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
-    void* symbol = dlsym(library != nullptr ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream");
-    return reinterpret_cast<Getter>(symbol);
-  }();
-  if (get == nullptr) fail(SENNIT_UNSUPPORTED, "this build of PyTorch has no CUDA streams");
+void* current_gpu_stream(int32_t device) {
+  const auto get = gpu_library().current_stream;
+  if (get == nullptr) fail(SENNIT_UNSUPPORTED, "this build of PyTorch has no GPU streams");
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(get(device, &stream));
   return stream;
@@ -183,7 +194,7 @@ DeviceScope::DeviceScope(DLDevice device) {
                    .pool = nullptr};
   } else {
     guard_.emplace(device.device_id);
-    gpu_stream_ = current_cuda_stream(device.device_id);
+    gpu_stream_ = current_gpu_stream(device.device_id);
   }
 }
 

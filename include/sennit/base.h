@@ -46,8 +46,9 @@ SENNIT_API const char* sennit_last_error(void);
 /* The library's version, as "major.minor.patch". */
 SENNIT_API const char* sennit_version(void);
 
-/* An op's `stream` is a CUstream on a GPU, where NULL is the legacy default stream. On the CPU it
- * points to one of these, or is NULL for one thread on each core that the process may use. */
+/* An op's `stream` is a CUstream on kDLCUDA and a hipStream_t on kDLROCM, where NULL is the legacy default
+ * stream. On the CPU it points to one of these, or is NULL for one thread on each core that the process may
+ * use. */
 typedef struct sennit_cpu_stream {
   size_t struct_size;
   int32_t threads; /* at least 1 */
@@ -60,9 +61,9 @@ typedef struct sennit_cpu_stream {
 typedef struct sennit_device_info {
   size_t struct_size;
   char name[128];
-  char target[64];        /* "sm_90" for an H100; "avx512", "avx2" or "plain" for the CPU */
-  int32_t sm_count;       /* on the CPU, the cores that the process may use */
-  int32_t driver_version; /* 13000 for CUDA 13.0; 0 for the CPU */
+  char target[64];        /* "sm_90", "gfx942:sramecc+:xnack-"; "avx512", "avx2" or "plain" for the CPU */
+  int32_t sm_count;       /* AMD's CUs; on the CPU, the cores that the process may use */
+  int32_t driver_version; /* 13000 for CUDA 13.0, 7010 for HIP 7.1; 0 for the CPU */
 } sennit_device_info;
 
 /* How many devices of `type` (a DLDeviceType) are present. A missing driver gives 0. */

@@ -18,8 +18,8 @@ typedef struct sennit_partition sennit_partition;
 #define SENNIT_PARTITION_REST (-1)
 
 /* Makes partitions[i], of at least sizes[i] SMs, for each i below `count`: all of them or none. Sizes are
- * rounded up to what the device can grant, which is groups of 8 on an H100. At most one is
- * SENNIT_PARTITION_REST. */
+ * rounded up to what the device can grant, which is groups of 8 on an H100, and one CU of each chiplet on an
+ * AMD card. At most one is SENNIT_PARTITION_REST. */
 SENNIT_API sennit_status sennit_partition_split(DLDevice device, const int32_t* sizes, int32_t count,
                                                 sennit_partition** partitions);
 
@@ -34,8 +34,9 @@ SENNIT_API sennit_status sennit_partition_sm_count(const sennit_partition* parti
 SENNIT_API sennit_status sennit_partition_cluster_sm_count(const sennit_partition* partition,
                                                            int32_t* sm_count);
 
-/* What an op takes as its `stream`: a non-blocking CUstream, or a sennit_cpu_stream. Do not destroy it.
- * It lasts as long as the process, and so do its queued work and the graphs captured on it. */
+/* What an op takes as its `stream`: a non-blocking CUstream, a hipStream_t that takes turns with the default
+ * stream, or a sennit_cpu_stream. Do not destroy it. It lasts as long as the process, and so do its queued
+ * work and the graphs captured on it. */
 SENNIT_API sennit_status sennit_partition_stream(const sennit_partition* partition, void** stream);
 
 /* Lets later splits have the partition's SMs, and ends the handle. It waits for nothing. NULL is ignored. */

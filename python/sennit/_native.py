@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import importlib.util
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ PREFIX = Path(__file__).parent
 CPU = 1
 CUDA = 2
 ROCM = 10
+DRIVERS = {CUDA: "CUDA", ROCM: "HIP"}
 
 # DLDataTypeCode
 _E4M3_FNUZ = 11
@@ -46,8 +49,8 @@ class DeviceInfo(NamedTuple):
     driver_version: int
 
     @property
-    def cuda_version(self) -> str:
-        return f"CUDA {self.driver_version // 1000}.{self.driver_version % 1000 // 10}"
+    def driver(self) -> str:
+        return f"{DRIVERS[gpu_type()]} {self.driver_version // 1000}.{self.driver_version % 1000 // 10}"
 
 
 def library_path(name: str) -> Path:
@@ -81,6 +84,16 @@ def check(status: int) -> None:
 
 def version() -> str:
     return str(library().sennit_version().decode())
+
+
+def gpu_type() -> int:
+    """What "cuda" means to the installed PyTorch, whose ROCm builds give AMD's cards that name."""
+    if "torch" not in sys.modules:
+        spec = importlib.util.find_spec("torch")
+        if spec and spec.origin and (Path(spec.origin).parent / "lib/libtorch_hip.so").exists():
+            importlib.import_module("torch")  # so that Sennit finds its HIP loaded, and opens no other
+    torch = sys.modules.get("torch")
+    return ROCM if torch and torch.version.hip else CUDA
 
 
 def device_count(device_type: int) -> int:

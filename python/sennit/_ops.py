@@ -34,7 +34,8 @@ def native_device(device: torch.device | str | int | None) -> _native.Device:
         return _native.Device(_native.CPU, 0)
     if device.type != "cuda":
         raise ValueError(f"device: expected the CPU or a CUDA device, got {device}")
-    return _native.Device(_native.CUDA, torch.cuda.current_device() if device.index is None else device.index)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return _native.Device(_native.gpu_type(), index)
 
 
 def expect_tensor(name: str, value: object, dtype: torch.dtype | None = None) -> Tensor:

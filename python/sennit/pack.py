@@ -176,7 +176,7 @@ def _native_call(call: Call) -> _Call:
     shape = " ".join(f"{name}={value}" for name, value in call.shape.items())
     native = _Call(ctypes.sizeof(_Call), _text(call.op), _text(shape), target=_text(call.target))
     if call.device is not None:
-        native.device = ctypes.pointer(_native.Device(_native.CUDA, _int32("device", call.device)))
+        native.device = ctypes.pointer(_native.Device(_native.gpu_type(), _int32("device", call.device)))
     if call.sm_count is not None:
         native.sm_count = ctypes.pointer(ctypes.c_int32(_int32("sm_count", call.sm_count)))
     return native

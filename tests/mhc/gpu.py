@@ -10,9 +10,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from sennit import partition
+
+
+def needs_cuda():
+    if torch.version.hip:
+        pytest.skip("uses NVIDIA's driver or compiler")
+
 
 @functools.cache
 def _driver():
+    needs_cuda()
     return ctypes.CDLL("libcuda.so.1")
 
 
@@ -97,6 +105,9 @@ def editing_argument(graph):
 def green_stream(sms):
     """A stream that may use only `sms` SMs. It lasts, since PyTorch's allocator remembers streams."""
     torch.cuda.synchronize()
+    if torch.version.hip:
+        with partition.split("cuda", [sms])[0] as part:
+            return part.stream
     device = c_int()
     cu("cuDeviceGet", byref(device), torch.cuda.current_device())
     card, part = (c_ulonglong * 64)(), (c_ulonglong * 64)()  # each has room for a CUdevResource
@@ -123,6 +134,7 @@ def compile_neighbours(major, minor):
 
 @functools.cache
 def _neighbour(name):
+    needs_cuda()
     torch.cuda.synchronize()  # makes PyTorch's context current
     module = made_by("cuModuleLoadData", compile_neighbours(*torch.cuda.get_device_capability()))
     return made_by("cuModuleGetFunction", module, name.encode())

@@ -1,6 +1,6 @@
 """Streams on disjoint SMs, so that several ranks can share one GPU.
 
-`sennit.partition` deals in groups of SMs that can run a cluster, and those need not divide a card evenly.
+On NVIDIA's cards `sennit.partition` deals in groups that can run a cluster, which need not divide one evenly.
 """
 
 import ctypes
@@ -8,6 +8,8 @@ import functools
 from ctypes import byref, c_int, c_uint, c_void_p
 
 import torch
+
+from sennit import partition
 
 _SM_RESOURCE = _IGNORE_CO_SCHEDULING = _DEFAULT_STREAM = _NON_BLOCKING = 1
 
@@ -21,10 +23,21 @@ def _cu(name: str, *arguments: object) -> None:
         raise RuntimeError(f"{name} failed with CUresult {status}")
 
 
+def _masked_streams(device: torch.device, count: int) -> tuple[torch.cuda.Stream, ...]:
+    with partition.split(device, [1])[0] as smallest:
+        group = smallest.sm_count
+    parts = partition.split(device, [partition.available(device) // count // group * group or 1] * count)
+    for part in parts:
+        part.release()
+    return tuple(part.stream for part in parts)
+
+
 @functools.cache
 def disjoint_streams(device: torch.device, count: int) -> tuple[torch.cuda.Stream, ...]:
     """Each has an equal share of the card. They last, since PyTorch's allocator remembers streams."""
     torch.cuda.synchronize(device)
+    if torch.version.hip:
+        return _masked_streams(device, count)
     handle, card, parts, granted = c_int(), _Resource(), (_Resource * count)(), c_uint(count)
     _cu("cuDeviceGet", byref(handle), device.index)
     _cu("cuDeviceGetDevResource", handle, byref(card), _SM_RESOURCE)

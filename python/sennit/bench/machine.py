@@ -52,7 +52,7 @@ def survey(device: torch.device) -> Machine:
     info = _native.describe(_ops.native_device(device))
     versions = {"sennit": sennit.__version__, "torch": str(torch.__version__)}
     if device.type == "cuda":
-        versions["driver"] = info.cuda_version
+        versions["driver"] = info.driver
     bandwidth = _copy_bandwidth(device)
     return Machine(
         device=str(device),

@@ -116,8 +116,8 @@ def _measure(tokens: int, hidden: int, device: torch.device) -> Iterator[Row]:
 
     whole = partition.available(device)
     yield from compare(step, [_Contender(ROUTING, whole, functools.partial(routed, [None]), step)])
-    if device.type != "cuda" or importlib.util.find_spec("triton") is None:
-        return
+    if device.type != "cuda" or torch.version.hip or importlib.util.find_spec("triton") is None:
+        return  # the stand-in is sized for NVIDIA's registers, and reads its clock
     from sennit.bench.partition_stand_in import StandIn
 
     def backward_beside(stream: torch.cuda.Stream) -> Callable[[], float]:

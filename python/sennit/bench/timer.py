@@ -16,6 +16,7 @@ import torch
 Call = Callable[[], object]
 
 _L2_MULTIPLE = 3  # the cache does not evict strictly by age, so pass its size well
+_INFINITY_CACHE_BYTES = 256 << 20  # of an MI300 or MI355. It lies behind the L2, and HIP does not report it.
 _MOST_COPIES = 256
 _GRAPH_SECONDS = 2e-3  # long enough to hide the launch of the graph itself
 _MOST_CALLS = 256
@@ -31,6 +32,8 @@ def copies_needed(bytes_read: int, device: torch.device) -> int:
     if device.type != "cuda":
         return 1
     cache = torch.cuda.get_device_properties(device).L2_cache_size
+    if torch.version.hip:
+        cache = max(cache, _INFINITY_CACHE_BYTES)
     return min(_MOST_COPIES, math.ceil(_L2_MULTIPLE * int(cache) / max(bytes_read, 1)))
 
 

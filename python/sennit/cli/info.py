@@ -13,7 +13,10 @@ from typing import Any
 from sennit import _native, pack
 
 _OPTIONAL_PACKAGES = ("triton", "transformers")
-_SETTINGS = ("SENNIT_", "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_SETTINGS = (
+    *("SENNIT_", "PYTORCH_ALLOC_CONF", "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF"),
+    *("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HSA_", "ROC_GLOBAL_CU_MASK", "GPU_MAX_HW_QUEUES"),
+)
 _PROBE: pack.Shape = {"dtype": "bf16", "streams": 4, "hidden": 7168, "tokens": 4096}
 
 
@@ -59,15 +62,20 @@ def _collect() -> dict[str, Any]:
     devices: list[dict[str, Any]] = []
     with attempt("cpu"):
         devices.append({"device": "cpu", **_native.describe(_native.Device(_native.CPU, 0))._asdict()})
-    with attempt("the CUDA driver"):
-        for index in range(_native.device_count(_native.CUDA)):
-            info = _native.describe(_native.Device(_native.CUDA, index))
-            versions["driver"] = info.cuda_version
+    own = _native.gpu_type()
+    with attempt(f"the {_native.DRIVERS[own]} driver"):
+        for index in range(_native.device_count(own)):
+            info = _native.describe(_native.Device(own, index))
+            versions["driver"] = info.driver
             devices.append({"device": f"cuda:{index}", **info._asdict()})
             if torch_gpus == 0:
                 problems.append(f"cuda:{index}: this build of PyTorch does not see it")
             with attempt(f"cuda:{index}"):
                 devices[-1]["kernel"] = pack.explain(pack.Call("mhc.post_pre", _PROBE, index))["kernel"]
+    if len(devices) < 2 and own == _native.CUDA:
+        with attempt("the HIP driver"):
+            if _native.device_count(_native.ROCM) > 0:
+                problems.append("this machine's GPUs are AMD's, which need a ROCm build of PyTorch")
 
     return {
         "versions": versions,
@@ -86,7 +94,9 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "system", facts["system"]
     yield "prefix", facts["prefix"]
     for device in facts["devices"]:
-        unit = "cores" if device["device"] == "cpu" else "SMs"
+        unit = (
+            "cores" if device["device"] == "cpu" else "CUs" if device["target"].startswith("gfx") else "SMs"
+        )
         kernel = f"; a model's boundary runs {device['kernel']}" if device.get("kernel") else ""
         yield device["device"], f"{device['name']} ({device['target']}, {device['sm_count']} {unit}){kernel}"
     for found in facts["packs"]:

@@ -31,7 +31,7 @@ def register(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     requested = _calls.requested(args)
-    if _native.device_count(_native.CUDA) == 0:
+    if _native.device_count(_native.gpu_type()) == 0:
         raise RuntimeError("tuning needs a GPU, and this process sees none")
     table = _prepare_table(args.out)
     calls = _for_device(requested, args.device or 0)
