@@ -18,6 +18,17 @@ inline constexpr int kSharedBytes = 227 << 10;
 inline constexpr int kSharedBytes = 99 << 10;
 #endif
 
+// A kernel's one argument, where the launch left it. Clang would load all of its fields on entry, and run
+// out of scalar registers, or copy it to scratch memory if it is indexed.
+template <class Params>
+SENNIT_DEVICE const Params& in_place([[maybe_unused]] const Params& argument) {
+#ifdef SENNIT_AMD
+  return *(const Params*)__builtin_amdgcn_kernarg_segment_ptr();
+#else
+  return argument;
+#endif
+}
+
 // The shared memory that the launch gave the block.
 template <class T>
 SENNIT_DEVICE T& dynamic_shared() {
@@ -47,7 +58,10 @@ SENNIT_DEVICE Words load(const void* global, CachePolicy policy = evict_normal()
 
 template <class T, int kCount>
 SENNIT_DEVICE void store(void* global, const Vector<T, kCount>& values) {
-  *SENNIT_GLOBAL(Raw<sizeof values>, global) = bits_as<Raw<sizeof values>>(values);
+  if constexpr (sizeof values < 4)
+    *static_cast<Vector<T, kCount>*>(global) = values;
+  else
+    *SENNIT_GLOBAL(Raw<sizeof values>, global) = bits_as<Raw<sizeof values>>(values);
 }
 
 SENNIT_DEVICE void store(void* global, const Words& words) { store<uint32_t, 4>(global, words); }
@@ -115,6 +129,7 @@ SENNIT_DEVICE void store(void* global, const Vector<T, kCount>& values) {
   if constexpr (sizeof(values) == 16) store(global, bits_as<Words>(values));
   if constexpr (sizeof(values) == 8) __stwb(static_cast<uint2*>(global), bits_as<uint2>(values));
   if constexpr (sizeof(values) == 4) *static_cast<uint32_t*>(global) = bits_as<uint32_t>(values);
+  if constexpr (sizeof(values) < 4) *static_cast<Vector<T, kCount>*>(global) = values;
 }
 
 // Starts a copy of 16 bytes.
@@ -143,5 +158,14 @@ SENNIT_DEVICE void prefetch_line(const void* global) {
 }
 
 #endif
+
+// Of at most 16 bytes, in one access.
+template <class T, int kCount>
+SENNIT_DEVICE Vector<T, kCount> load_vector(const Vector<T, kCount>* global) {
+  if constexpr (sizeof *global == 16)
+    return bits_as<Vector<T, kCount>>(load(global));
+  else
+    return *global;
+}
 
 }  // namespace sennit::gpu

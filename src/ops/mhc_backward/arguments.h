@@ -6,7 +6,7 @@
 //   totals   adds up the parts
 //
 // No block reads what another block of its launch writes, so the stream's order is all the ordering there
-// is. How sums are split depends on the shape alone, never on the GPU.
+// is. How sums are split depends on the shape and the warp's width, never on the GPU's size.
 #pragma once
 
 #include "ops/mhc_backward/params.h"

@@ -60,7 +60,7 @@ SENNIT_INLINE constexpr int gram_index(int i, int j) {
 template <int kN>
 struct alignas(16) Factors {
   float products[kOutputsOf<kN>];  // the gradient of Sums::products; zero past the call's outputs
-  float weights[kN];               // w
+  float weights[kN];               // w; zero past its streams
   float upstream;
   float collapsed;
   float rows;

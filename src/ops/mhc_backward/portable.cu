@@ -6,7 +6,7 @@ namespace sennit::mhc::backward {
 
 // A block owns one slice of a tile, and a warp takes a patch of its products at a time. Tokens and rows of
 // fn past the end repeat the last one.
-template <class E, int kN>
+template <class R, int kN>
 SENNIT_DEVICE void portable_sums(const Arguments& a) {
   constexpr int kTokens = 4;
   constexpr int kRows = 6;
@@ -20,21 +20,20 @@ SENNIT_DEVICE void portable_sums(const Arguments& a) {
     const int token = static_cast<int>(blockIdx.x / a.slices) * kTileTokens + patch % kRuns * kTokens;
     const int output = patch / kRuns * kRows;
     float sums[kTokens][kRows + 1]{};  // the last is the squares
-#pragma unroll 2
-    for (int column = slice * kPortableSliceWidth + gpu::lane(); column < end; column += kLanes) {
-      float values[kTokens];
-      float by[kRows];
+    SENNIT_NO_UNROLL
+    for (int column = slice * kPortableSliceWidth + gpu::lane() * kColumnsOf<R>; column < end;
+         column += kLanes * kColumnsOf<R>) {
+      R values[kTokens];
       SENNIT_UNROLL
       for (int t = 0; t < kTokens; ++t) {
-        values[t] = E::load(p.type, p.rows(), int64_t{min(token + t, p.tokens - 1)} * width + column);
+        values[t] = R::load(p.type, p.rows(), int64_t{min(token + t, p.tokens - 1)} * width + column);
+        sums[t][kRows] = values[t].dot(values[t], sums[t][kRows]);
       }
       SENNIT_UNROLL
-      for (int r = 0; r < kRows; ++r) by[r] = p.fn[min(output + r, p.outputs - 1) * width + column];
-      SENNIT_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
+      for (int r = 0; r < kRows; ++r) {
+        const R by = R::load(p.fn + (min(output + r, p.outputs - 1) * width + column));
         SENNIT_UNROLL
-        for (int r = 0; r <= kRows; ++r)
-          sums[t][r] = multiply_add(values[t], r < kRows ? by[r] : values[t], sums[t][r]);
+        for (int t = 0; t < kTokens; ++t) sums[t][r] = values[t].dot(by, sums[t][r]);
       }
     }
     SENNIT_UNROLL
@@ -60,22 +59,22 @@ SENNIT_DEVICE void find_total(const Total& total, int64_t block) {
   } else {
     sum = add_up(parts + at, total.stride, total.terms)[0];
   }
-  Elements<AnyType>::store(total.type, total.to, at, sum);
+  Run<1>{sum}.store(total.type, total.to, at);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     mhc_backward_totals(const __grid_constant__ Totals arguments) {
   int64_t block = blockIdx.x;
-  const Total* total = arguments.totals;
-  for (; block >= total->blocks(); ++total) block -= total->blocks();
-  find_total(*total, block);
+  int index = 0;
+  for (; block >= arguments.totals[index].blocks(); ++index) block -= arguments.totals[index].blocks();
+  find_total(arguments.totals[index], block);
 }
 
 // The launch bounds leave few streams the registers that let many blocks hide each other's latency.
 #define SENNIT_PORTABLE(n)                                                                     \
   extern "C" __global__ void __launch_bounds__(kThreads, 2)                                    \
       mhc_backward_portable_sums_n##n(const __grid_constant__ Arguments a) {                   \
-    with_elements<n>(a.gradients.call.type, [&]<class E>(E) { portable_sums<E, n>(a); });      \
+    with_runs<8>(a.gradients.call, [&]<class R>(R) { portable_sums<R, n>(a); });      \
   }                                                                                            \
   extern "C" __global__ void __launch_bounds__(kFactorsThreads, n == kFewStreams ? 4 : 1)      \
       mhc_backward_factors_n##n(const __grid_constant__ Arguments a) {                         \
@@ -83,8 +82,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }                                                                                            \
   extern "C" __global__ void __launch_bounds__(kThreads, n == kFewStreams ? 2 : 1)             \
       mhc_backward_portable_rows_n##n(const __grid_constant__ Arguments a) {                   \
-    __shared__ TokenCoefficients<n> shared[kTileTokens];                                       \
-    with_elements<n>(a.gradients.call.type, [&]<class E>(E) { portable_rows<E>(a, shared); }); \
+    portable_rows<n>(gpu::in_place(a)); \
   }
 
 SENNIT_PORTABLE(4)

@@ -1,7 +1,7 @@
 // What the portable kernels share: access to elements of any type, and sums in a fixed order.
 #pragma once
 
-#include "gpu/numbers.cuh"
+#include "gpu/memory.cuh"
 #include "ops/mhc/mixes.h"
 #include "ops/mhc_backward/arguments.h"
 
@@ -10,84 +10,119 @@ namespace sennit::mhc::backward {
 using gpu::kLanes;
 using Quad = gpu::Vector<float, 4>;
 
-struct AnyType;
-template <class T>
-inline constexpr bool kIsAnyType = false;
-template <>
-inline constexpr bool kIsAnyType<AnyType> = true;
+// kWidth consecutive columns of a row.
+template <int kWidth>
+struct Run {
+  float values[kWidth];
 
-// For tensors of type T, or with AnyType of whichever `type` says.
-//
-// Loads have no branches, or each would wait for the one before. What does not exist is read from a place
-// that does, and then dropped.
-template <class T>
-struct Elements {
-  SENNIT_DEVICE static float load(Type type, const void* data, int64_t at) {
-    if constexpr (kIsAnyType<T>) {
-      const int wide = type == Type::kFloat32 ? 1 : 0;
-      const uint16_t* halves = static_cast<const uint16_t*>(data) + (at << wide);
-      const uint16_t low = halves[0];
-      const uint32_t bits = uint32_t{halves[wide]} << 16U | low * wide;
-      const auto half = static_cast<float>(bits_as<gpu::fp16>(low));
-      return type == Type::kFloat16 ? half : bits_as<float>(bits);
-    } else {
-      return static_cast<float>(static_cast<const T*>(data)[at]);
-    }
-  }
-
-  SENNIT_DEVICE static float load_or_zero(const Params& p, const void* data, int64_t at) {
-    const float value = load(p.type, data != nullptr ? data : p.rows(), data != nullptr ? at : 0);
-    return data != nullptr ? value : 0;
-  }
-
-  SENNIT_DEVICE static void store(Type type, void* data, int64_t at, float value) {
-    if constexpr (kIsAnyType<T>) {
-      if (type == Type::kBFloat16) return Elements<gpu::bf16>::store(type, data, at, value);
-      if (type == Type::kFloat16) return Elements<gpu::fp16>::store(type, data, at, value);
-      Elements<gpu::fp32>::store(type, data, at, value);
-    } else {
-      static_cast<T*>(data)[at] = static_cast<T>(value);
-    }
-  }
-
-  // One column of a token's streams. Those past the n-th are zero.
-  template <int kN>
-  SENNIT_DEVICE static void load_streams(const Params& p, const void* data, int64_t token, int column,
-                                         float (&values)[kN]) {
+  // A load has no branch, or each would wait for the one before. So a 16-bit type is read twice.
+  SENNIT_DEVICE static Run load(Type type, const void* data, int64_t at) {
+    using Halves = gpu::Vector<uint16_t, kWidth>;
+    const int wide = type == Type::kFloat32 ? 1 : 0;
+    const auto* first = reinterpret_cast<const Halves*>(static_cast<const uint16_t*>(data) + (at << wide));
+    const Halves both[] = {gpu::load_vector(first), gpu::load_vector(first + wide)};
+    Run run = bits_as<Run>(both);
     SENNIT_UNROLL
-    for (int j = 0; j < kN; ++j) {
-      const float value =
-          load_or_zero(p, data, (token * p.streams + min(j, p.streams - 1)) * p.hidden + column);
-      values[j] = j < p.streams ? value : 0;
+    for (int k = 0; k < kWidth; ++k) {
+      const auto fp16 = static_cast<float>(bits_as<gpu::fp16>(both[0][k]));
+      const float narrow = type == Type::kFloat16 ? fp16 : gpu::low_bf16(both[0][k]);
+      run[k] = wide != 0 ? run[k] : narrow;
+    }
+    return run;
+  }
+
+  SENNIT_DEVICE static Run load(const float* data) {
+    using Part = gpu::Vector<float, (kWidth < 4 ? kWidth : 4)>;
+    Part parts[sizeof(Run) / sizeof(Part)];
+    SENNIT_UNROLL
+    for (int i = 0; i < sizeof(Run) / sizeof(Part); ++i) parts[i] = gpu::load_vector(reinterpret_cast<const Part*>(data) + i);
+    return bits_as<Run>(parts);
+  }
+
+  SENNIT_DEVICE void store(Type type, void* data, int64_t at) const {
+    if (type == Type::kBFloat16) return store(static_cast<gpu::bf16*>(data) + at);
+    if (type == Type::kFloat16) return store(static_cast<gpu::fp16*>(data) + at);
+    store(static_cast<float*>(data) + at);
+  }
+
+  template <class T>
+  SENNIT_DEVICE void store(T* data) const {
+    constexpr int kCount = sizeof(T) * kWidth > 16 ? kWidth / 2 : kWidth;
+    SENNIT_UNROLL
+    for (int first = 0; first < kWidth; first += kCount) {
+      gpu::Vector<T, kCount> part;
+      SENNIT_UNROLL
+      for (int k = 0; k < kCount; ++k) part[k] = static_cast<T>(values[first + k]);
+      gpu::store(data + first, part);
     }
   }
 
-  // One column of params.h's g, in an op that has fn.
-  SENNIT_DEVICE static float upstream(const Gradients& g, int64_t token, int column) {
-    const Params& p = g.call;
-    const bool normalises = p.norm_weight != nullptr;
-    const float weight = Elements<AnyType>::load(p.norm_type, normalises ? p.norm_weight : p.fn, column);
-    return load_or_zero(p, g.y, token * p.hidden + column) * (normalises ? weight : 1);
+  SENNIT_DEVICE float& operator[](int k) { return values[k]; }
+  SENNIT_DEVICE float operator[](int k) const { return values[k]; }
+
+  SENNIT_DEVICE void add(float factor, const Run& other) {
+    SENNIT_UNROLL
+    for (int k = 0; k < kWidth; ++k) values[k] = fmaf(factor, other[k], values[k]);
+  }
+
+  // Returns `sum` plus the dot product.
+  SENNIT_DEVICE float dot(const Run& other, float sum) const {
+    SENNIT_UNROLL
+    for (int k = 0; k < kWidth; ++k) sum = fmaf(values[k], other[k], sum);
+    return sum;
   }
 };
 
-// Calls body(Elements<T>{}). Each type that gets code of its own costs seconds of compilation for every
-// target, so only the usual case does.
-template <int kN, class Body>
-SENNIT_DEVICE void with_elements(Type type, const Body& body) {
-  if constexpr (kN == kFewStreams) {
-    if (type == Type::kBFloat16) return body(Elements<gpu::bf16>{});
-  }
-  body(Elements<AnyType>{});
+// Calls body(Run<width>{}), with kWidth where rows are made of whole runs, and else with 1.
+template <int kWidth, class Body>
+SENNIT_DEVICE void with_runs(const Params& p, const Body& body) {
+  p.hidden % kWidth == 0 ? body(Run<kWidth>{}) : body(Run<1>{});
 }
 
-// Of the first n.
+// 16 bytes of bf16 where the registers can hold that for every stream.
 template <int kN>
-SENNIT_DEVICE float dot(int n, const float (&a)[kN], const float (&b)[kN]) {
-  float sum = 0;
+inline constexpr int kWidthFor = kN == kFewStreams ? 8 : 4;
+
+template <class R>
+inline constexpr int kColumnsOf = sizeof(R) / sizeof(float);
+
+// The same columns of a token's streams. Those past the n-th repeat it, and get a weight of zero.
+template <class R, int kN>
+struct Streams {
+  R runs[kN];
+
+  SENNIT_DEVICE static Streams load(const Params& p, const void* data, int64_t token, int column) {
+    Streams streams;
+    const int64_t first = token * p.streams * p.hidden;
+    const int last = column + (p.streams - 1) * p.hidden;
+    SENNIT_UNROLL
+    for (int j = 0; j < kN; ++j) streams.runs[j] = R::load(p.type, data, first + min(column + j * p.hidden, last));
+    return streams;
+  }
+
+  SENNIT_DEVICE R weighted(const float (&weights)[kN]) const {
+    R sum{};
+    SENNIT_UNROLL
+    for (int j = 0; j < kN; ++j) sum.add(weights[j], runs[j]);
+    return sum;
+  }
+
+  SENNIT_DEVICE void add_dots(const R& with, float (&dots)[kN]) const {
+    SENNIT_UNROLL
+    for (int j = 0; j < kN; ++j) dots[j] = runs[j].dot(with, dots[j]);
+  }
+};
+
+// params.h's g, in a call that has a grad_y.
+template <class R>
+SENNIT_DEVICE R load_upstream(const Gradients& g, int64_t token, int column) {
+  const Params& p = g.call;
+  const bool normalises = p.norm_weight != nullptr;
+  const R weight = R::load(p.norm_type, normalises ? p.norm_weight : p.fn, column);
+  R given = R::load(p.type, g.y, token * p.hidden + column);
   SENNIT_UNROLL
-  for (int j = 0; j < kN; ++j) sum = j < n ? multiply_add(a[j], b[j], sum) : sum;
-  return sum;
+  for (int k = 0; k < kColumnsOf<R>; ++k) given[k] *= normalises ? weight[k] : 1;
+  return given;
 }
 
 // The sum of parts[term * stride] for every step-th term from `first`. Loads go in batches, for latency.

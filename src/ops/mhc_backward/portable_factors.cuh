@@ -40,24 +40,19 @@ SENNIT_DEVICE bool infer_collapsed(Token<kN>& token) {
 }
 
 // The same and Sums::upstream, by one warp from the rows themselves.
-template <class E, int kN>
+template <class R, int kN>
 SENNIT_DEVICE void measure_collapsed(const Gradients& g, int64_t index, Token<kN>& token) {
   const Params& p = g.call;
   float squares = 0;
   float dots[kN]{};
   float upstream[kN]{};
-SENNIT_UNROLL_BY(kN == kFewStreams ? 4 : 1)
-  for (int column = gpu::lane(); column < p.hidden; column += kLanes) {
-    float rows[kN];
-    E::load_streams(p, p.rows(), index, column, rows);
-    const float given = E::upstream(g, index, column);
-    const float u = dot(p.streams, token.factors.weights, rows);
-    squares = multiply_add(u, u, squares);
-    SENNIT_UNROLL
-    for (int j = 0; j < kN; ++j) {
-      dots[j] = multiply_add(u, rows[j], dots[j]);
-      upstream[j] = multiply_add(given, rows[j], upstream[j]);
-    }
+  SENNIT_NO_UNROLL
+  for (int column = gpu::lane() * kColumnsOf<R>; column < p.hidden; column += kLanes * kColumnsOf<R>) {
+    const auto rows = Streams<R, kN>::load(p, p.rows(), index, column);
+    rows.add_dots(load_upstream<R>(g, index, column), upstream);
+    const R u = rows.weighted(token.factors.weights);
+    rows.add_dots(u, dots);
+    squares = u.dot(u, squares);
   }
   const auto publish = [](float& to, float part) {
     const float sum = gpu::lanes_sum(part);
@@ -104,7 +99,7 @@ SENNIT_DEVICE void find_factors(const Arguments& a) {
   __syncthreads();
   for (int t = gpu::warp(); t < count; t += kFactorsThreads / kLanes) {
     if (!unmeasured[t]) continue;
-    with_elements<kN>(g.call.type, [&]<class E>(E) { measure_collapsed<E>(g, first + t, tokens[t]); });
+    with_runs<kWidthFor<kN>>(g.call, [&]<class R>(R) { measure_collapsed<R>(g, first + t, tokens[t]); });
   }
   __syncthreads();
   if (thread < count) tokens[thread].differentiate(g, first + thread);

@@ -19,7 +19,7 @@ struct Span {
   }
 };
 
-template <class E, int kN>
+template <int kN>
 SENNIT_DEVICE void differentiate_fn(const Arguments& a, const Span& span) {
   constexpr int kLastQuad = kOutputsOf<kN> / 4 - 1;
   const Params& p = a.gradients.call;
@@ -30,7 +30,7 @@ SENNIT_DEVICE void differentiate_fn(const Arguments& a, const Span& span) {
   float sums[kPortableOutputs]{};
 #pragma unroll 4
   for (int token = span.group; token < p.tokens; token += a.groups) {
-    const float value = E::load(p.type, p.rows(), token * width + column);
+    const float value = Run<1>::load(p.type, p.rows(), token * width + column)[0];
     const auto* products = reinterpret_cast<const Quad*>(static_cast<const Factors<kN>*>(a.factors) + token);
     SENNIT_UNROLL
     for (int i = 0; i < kPortableOutputs; i += 4) {
@@ -45,7 +45,7 @@ SENNIT_DEVICE void differentiate_fn(const Arguments& a, const Span& span) {
   }
 }
 
-template <class E, int kN>
+template <int kN>
 SENNIT_DEVICE void differentiate_norm_weight(const Arguments& a, const Span& span) {
   const Gradients& g = a.gradients;
   const Params& p = g.call;
@@ -54,10 +54,9 @@ SENNIT_DEVICE void differentiate_norm_weight(const Arguments& a, const Span& spa
 SENNIT_UNROLL_BY(kN == kFewStreams ? 4 : 1)
   for (int64_t token = span.group; token < p.tokens && g.y != nullptr; token += a.groups) {
     const Factors<kN>& factors = static_cast<const Factors<kN>*>(a.factors)[token];
-    float rows[kN];
-    E::load_streams(p, p.rows(), token, span.column, rows);
-    const float given = factors.upstream * E::load(p.type, g.y, token * p.hidden + span.column);
-    sum = multiply_add(given, dot(p.streams, factors.weights, rows), sum);
+    const auto rows = Streams<Run<1>, kN>::load(p, p.rows(), token, span.column);
+    const float given = factors.upstream * Run<1>::load(p.type, g.y, token * p.hidden + span.column)[0];
+    sum = fmaf(given, rows.weighted(factors.weights)[0], sum);
   }
   a.norm_parts[span.group * p.hidden + span.column] = sum;
 }
@@ -65,70 +64,77 @@ SENNIT_UNROLL_BY(kN == kFewStreams ? 4 : 1)
 template <int kN>
 struct TokenCoefficients {
   Factors<kN> factors;
-  float mixes[kN + 1][kN];  // comb_mix, then post_mix
+  float mixes[kN + 1][kN];  // comb_mix, then post_mix; zero past the call's streams
+  float mix_gradients[kN + 1][kN];
 };
 
-// params.h's formula for one column.
-template <class E, int kN>
-SENNIT_DEVICE void find_row_gradients(const Gradients& g, const Factors<kN>& factors, int64_t token,
-                                      int column, float (&gradient)[kN]) {
-  const Params& p = g.call;
-  E::load_streams(p, g.new_residual, token, column, gradient);
-  if (p.fn == nullptr) return;
-  float rows[kN];
-  E::load_streams(p, p.rows(), token, column, rows);
-  const float given = E::upstream(g, token, column);
-  float projected[kN]{};
-SENNIT_UNROLL_BY(kN == kFewStreams ? 8 : 1)
-  for (int o = 0; o < p.outputs; ++o) {
-    SENNIT_UNROLL
-    for (int j = 0; j < kN; ++j) {
-      const float weight = p.fn[(o * p.streams + min(j, p.streams - 1)) * p.hidden + column];
-      projected[j] = multiply_add(factors.products[o], weight, projected[j]);
-    }
-  }
-  const float of_u =
-      multiply_add(factors.upstream, given, factors.collapsed * dot(p.streams, factors.weights, rows));
+// Adds up the lanes' shares of the mixes' gradients.
+template <int kN>
+SENNIT_DEVICE void publish_dots(const Gradients& g, int64_t token, const float (&dots)[kN + 1][kN],
+                                float (&sums)[kN + 1][kN]) {
   SENNIT_UNROLL
-  for (int j = 0; j < kN; ++j) {
-    gradient[j] += multiply_add(factors.weights[j], of_u, multiply_add(factors.rows, rows[j], projected[j]));
+  for (int k = 0; k < (kN + 1) * kN; ++k) {
+    const float sum = gpu::lanes_sum(dots[k / kN][k % kN]);
+    if (gpu::lane() == 0) sums[k / kN][k % kN] = sum;
   }
+  gpu::sync_lanes();
+  const int n = g.call.streams;
+  const int j = gpu::lane();
+  if (j < n && g.post_mix != nullptr) g.post_mix[token * n + j] = sums[kN][j];
+  SENNIT_NO_UNROLL
+  for (int i = 0; i < n && j < n && g.comb_mix != nullptr; ++i) g.comb_mix[(token * n + i) * n + j] = sums[i][j];
 }
 
-// By one warp.
-template <class E, int kN>
-SENNIT_DEVICE void differentiate_rows(const Gradients& g, const TokenCoefficients<kN>& own, int64_t token) {
+// params.h's formula for one run of columns.
+template <class R, int kN>
+SENNIT_DEVICE Streams<R, kN> find_row_gradients(const Gradients& g, const Factors<kN>& factors, int64_t token,
+                                                int column) {
+  const Params& p = g.call;
+  Streams<R, kN> gradient{};
+  if (g.new_residual != nullptr) gradient = Streams<R, kN>::load(p, g.new_residual, token, column);
+  if (p.fn == nullptr) return gradient;
+  const auto rows = Streams<R, kN>::load(p, p.rows(), token, column);
+  R of_u{};
+  if (g.y != nullptr) of_u.add(factors.upstream, load_upstream<R>(g, token, column));
+  of_u.add(factors.collapsed, rows.weighted(factors.weights));
+  SENNIT_UNROLL
+  for (int j = 0; j < kN; ++j) {
+    gradient.runs[j].add(factors.weights[j], of_u);
+    gradient.runs[j].add(factors.rows, rows.runs[j]);
+  }
+  const int last = column + (p.streams - 1) * p.hidden;
+  SENNIT_NO_UNROLL
+  for (int o = 0; o < p.outputs; ++o) {
+    const float* row = p.fn + o * p.streams * p.hidden;
+    SENNIT_UNROLL
+    for (int j = 0; j < kN; ++j)
+      gradient.runs[j].add(factors.products[o], R::load(row + min(column + j * p.hidden, last)));
+  }
+  return gradient;
+}
+
+// By one warp. x is one more input of step 1, after the residual's rows.
+template <class R, int kN>
+SENNIT_DEVICE void differentiate_rows(const Gradients& g, TokenCoefficients<kN>& own, int64_t token) {
   const Params& p = g.call;
   const int n = p.streams;
   float dots[kN + 1][kN]{};
   SENNIT_NO_UNROLL
-  for (int column = gpu::lane(); column < p.hidden; column += kLanes) {
-    float inputs[kN];
-    E::load_streams(p, g.comb_mix != nullptr ? p.residual : nullptr, token, column, inputs);
-    const float x = E::load_or_zero(p, g.post_mix != nullptr ? p.x : nullptr, token * p.hidden + column);
-    float gradient[kN];
-    find_row_gradients<E>(g, own.factors, token, column, gradient);
-    if (g.x != nullptr) E::store(p.type, g.x, token * p.hidden + column, dot(n, own.mixes[kN], gradient));
-    SENNIT_UNROLL
-    for (int i = 0; i < kN; ++i) {
-      if (g.residual != nullptr && i < n) {
-        E::store(p.type, g.residual, (token * n + i) * p.hidden + column, dot(n, own.mixes[i], gradient));
-      }
+  for (int column = gpu::lane() * kColumnsOf<R>; column < p.hidden; column += kLanes * kColumnsOf<R>) {
+    const auto gradient = find_row_gradients<R>(g, own.factors, token, column);
+    if (g.comb_mix != nullptr) {
+      const auto inputs = Streams<R, kN>::load(p, p.residual, token, column);
       SENNIT_UNROLL
-      for (int row = 0; row <= kN; ++row) {
-        dots[row][i] = multiply_add(row < kN ? inputs[row] : x, gradient[i], dots[row][i]);
-      }
+      for (int i = 0; i < kN; ++i) gradient.add_dots(inputs.runs[i], dots[i]);
+    }
+    if (g.post_mix != nullptr) gradient.add_dots(R::load(p.type, p.x, token * p.hidden + column), dots[kN]);
+    SENNIT_NO_UNROLL
+    for (int i = g.residual != nullptr ? 0 : n; i < (g.x != nullptr ? n + 1 : n); ++i) {
+      const int64_t row = i < n ? token * n + i : token;
+      gradient.weighted(own.mixes[i]).store(p.type, i < n ? g.residual : g.x, row * p.hidden + column);
     }
   }
-  SENNIT_UNROLL
-  for (int k = 0; k < (kN + 1) * kN; ++k) {
-    const int i = k / kN;
-    const int j = k % kN;
-    const float sum = gpu::lanes_sum(dots[i][j]);
-    if (gpu::lane() != 0 || j >= n) continue;
-    if (i == kN && g.post_mix != nullptr) g.post_mix[token * n + j] = sum;
-    if (i < n && g.comb_mix != nullptr) g.comb_mix[(token * n + i) * n + j] = sum;
-  }
+  publish_dots(g, token, dots, own.mix_gradients);
 }
 
 template <int kN>
@@ -139,29 +145,36 @@ SENNIT_DEVICE void load_coefficients(const Arguments& a, int64_t token, TokenCoe
     reinterpret_cast<Quad*>(&own.factors)[gpu::lane()] =
         reinterpret_cast<const Quad*>(static_cast<const Factors<kN>*>(a.factors) + token)[gpu::lane()];
   }
-  for (int k = gpu::lane(); k < (n + 1) * n; k += kLanes) {
-    const bool post = k >= n * n;
-    float mix = post || k / n == k % n ? 1 : 0;
-    if (p.source == Source::kMix) mix = post ? p.post_mix[token * n + k % n] : p.comb_mix[token * n * n + k];
-    own.mixes[post ? kN : k / n][k % n] = mix;
+  SENNIT_NO_UNROLL
+  for (int k = gpu::lane(); k < (n + 1) * kN; k += kLanes) {
+    const int i = k / kN;
+    const int j = k % kN;
+    float mix = j < n && (i == n || i == j) ? 1 : 0;
+    if (j < n && p.source == Source::kMix)
+      mix = i == n ? p.post_mix[token * n + j] : p.comb_mix[(token * n + i) * n + j];
+    own.mixes[i][j] = mix;
   }
 }
 
-template <class E, int kN>
-SENNIT_DEVICE void portable_rows(const Arguments& a, TokenCoefficients<kN> (&coefficients)[kTileTokens]) {
+template <int kN>
+SENNIT_DEVICE void portable_rows(const Arguments& a) {
+  __shared__ TokenCoefficients<kN> coefficients[kTileTokens];
   const PortableRows roles(a);
   int block = static_cast<int>(blockIdx.x);
-  if (block < roles.fn_blocks) return differentiate_fn<E, kN>(a, Span(a, block));
+  if (block < roles.fn_blocks) return differentiate_fn<kN>(a, Span(a, block));
   block -= roles.fn_blocks;
-  if (block < roles.norm_blocks) return differentiate_norm_weight<E, kN>(a, Span(a, block));
+  if (block < roles.norm_blocks) return differentiate_norm_weight<kN>(a, Span(a, block));
   const int first = (block - roles.norm_blocks) * kTileTokens;
   const int count = min(kTileTokens, a.gradients.call.tokens - first);
+  SENNIT_NO_UNROLL
   for (int t = gpu::warp(); t < count; t += kThreads / kLanes)
     load_coefficients(a, first + t, coefficients[t]);
   __syncthreads();
-  for (int t = gpu::warp(); t < count; t += kThreads / kLanes) {
-    differentiate_rows<E>(a.gradients, coefficients[t], first + t);
-  }
+  with_runs<kWidthFor<kN>>(a.gradients.call, [&]<class R>(R) {
+    SENNIT_NO_UNROLL
+    for (int t = gpu::warp(); t < count; t += kThreads / kLanes)
+      differentiate_rows<R>(a.gradients, coefficients[t], first + t);
+  });
 }
 
 }  // namespace sennit::mhc::backward

@@ -29,6 +29,7 @@ struct Token {
       factors.weights[j] =
           p.pre_mix != nullptr ? p.pre_mix[token * n + j] : sigmoid(shares.base[j]) + p.pre_eps;
     }
+    for (int j = n; j < kN; ++j) factors.weights[j] = 0;
   }
 
   // Completes `factors` and `shares`, and stores the gradient of the pre_mix argument.

@@ -79,6 +79,7 @@ inline uint32_t __builtin_amdgcn_workitem_id_x() { return emulator::position->th
 inline uint32_t __builtin_amdgcn_workgroup_id_x() { return emulator::position->block; }
 inline uint16_t __builtin_amdgcn_workgroup_size_x() { return emulator::position->threads; }
 inline uint32_t __builtin_amdgcn_grid_size_x() { return emulator::position->threads * emulator::position->blocks; }
+inline const void* __builtin_amdgcn_kernarg_segment_ptr() { return emulator::position->argument; }
 
 inline void __builtin_amdgcn_fence(int /*order*/, const char* /*scope*/) {}
 inline void __builtin_amdgcn_sched_barrier(int /*mask*/) {}
@@ -150,6 +151,12 @@ inline float __builtin_amdgcn_fmed3f(float a, float b, float c) {
   define(shape##_fp8_bf8, depth, kFp8, kBf8);   \
   define(shape##_bf8_fp8, depth, kBf8, kFp8);   \
   define(shape##_bf8_bf8, depth, kBf8, kBf8)
+
+// Formats 0 and 1 are the two FP8s. With scales that are a literal 0, Clang emits the form that has none.
+inline auto __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(auto a, auto b, emulator::Registers<float, 4> c, int a_format, int b_format, int /*a_byte*/, int a_scale, int /*b_byte*/, int b_scale) {
+  using namespace emulator;
+  return product(128, a_format == 0 ? kFp8 : kBf8, b_format == 0 ? kFp8 : kBf8, a, b, c, (a_format | b_format) >> 1 | a_scale | b_scale);
+}
 
 EMULATOR_MFMA(16x16x16bf16_1k, 16, Format::kBf16, Format::kBf16);
 EMULATOR_MFMA(16x16x16f16, 16, Format::kFp16, Format::kFp16);

@@ -10,6 +10,7 @@ struct Position {
   uint32_t block;
   uint32_t threads;
   uint32_t blocks;
+  const void* argument;
 };
 
 // Of the lane that is running.
