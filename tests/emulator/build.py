@@ -27,20 +27,22 @@ TARGETS = {
 
 def _library(name, sources, flags, mode=ctypes.RTLD_LOCAL):
     flags = shlex.join(map(str, ["-std=c++20", "-fPIC", *flags]))
+    file = name if ".so" in name else f"{name}.so"
+    link = f"-shared --rtlib=compiler-rt --unwindlib=libgcc -Wl,-soname,{file}"
     folder = FOLDER / f"{name}-{hashlib.sha256(f'{sources} {flags}'.encode()).hexdigest()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
     rules = [
         f"rule compile\n  command = {CLANG} {flags} -MMD -MF $out.d -c -x c++ $in -o $out\n  depfile = $out.d",
-        f"rule link\n  command = {CLANG} -shared --rtlib=compiler-rt --unwindlib=libgcc $in -o $out",
+        f"rule link\n  command = {CLANG} {link} $in -o $out",
         *(f"build {path.stem}.o: compile {str(path).replace(' ', '$ ')}" for path in sources),
-        f"build library.so: link {' '.join(f'{path.stem}.o' for path in sources)}\n",
+        f"build {file}: link {' '.join(f'{path.stem}.o' for path in sources)}\n",
     ]
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         (folder / "build.ninja").write_text("\n".join(rules))
         ran = subprocess.run(["ninja", "-C", folder], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    return ctypes.CDLL(os.fspath(folder / "library.so"), mode)
+    return ctypes.CDLL(os.fspath(folder / file), mode)
 
 
 @functools.cache
@@ -55,6 +57,11 @@ def machine():
 def routing():
     flags = ["-Wall", "-Wextra", "-Werror", "-isystem", Path(sennit.__file__).parent / "include"]
     return _library("routing", [MACHINE / "routing.cpp"], flags, ctypes.RTLD_GLOBAL)
+
+
+@functools.cache
+def hip_double():
+    return _library("libamdhip64.so.7", sorted((ROOT / "tests" / "hip").glob("*.cpp")), ["-I", ROOT / "src"])
 
 
 @functools.cache

@@ -146,6 +146,8 @@ sennit_status sennit_comm_agree(sennit_comm comm, int32_t op, const sennit_comm_
   return route(__func__, comm, op, args);
 }
 
+sennit_status sennit_fp8_e4m3_type(DLDevice device, DLDataType* type) { return route(__func__, device, type); }
+
 sennit_status sennit_fp8_quantize_workspace_size(const sennit_fp8_quantize_args* args, size_t* bytes) {
   return route(__func__, args, bytes);
 }

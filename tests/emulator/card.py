@@ -1,0 +1,102 @@
+"""An emulated AMD card. Calls on the CPU's tensors reach it through the C ABI, the pack and the HIP driver."""
+
+import contextlib
+import ctypes
+import functools
+import json
+import traceback
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
+from pathlib import Path
+
+import torch
+
+from sennit import _native, pack
+
+from . import build, runner
+
+
+class _HipLaunch(ctypes.Structure):
+    """The start of tests/hip/double.h's HipDoubleLaunch."""
+
+    _fields_ = (
+        ("kernel", c_char_p),
+        ("target", c_char_p),
+        ("lanes", c_int),
+        *((name, c_uint) for name in ("blocks", "threads", "shared_bytes")),
+        ("params", c_void_p),
+        ("params_bytes", c_size_t),
+    )
+
+
+@functools.cache
+def packed_kernels(target):
+    """Each kernel's source and defines, from the first pack that has the target."""
+    for found in pack.describe()["packs"]:
+        for packed in json.loads((Path(found["path"]) / "manifest.json").read_text())["targets"]:
+            if packed["target"] == target:
+                objects = packed["objects"]
+                return {name: (o["source"], tuple(o["defines"])) for o in objects for name in o["kernels"]}
+    return {}
+
+
+@functools.cache
+def _stream(index, rank):
+    hip, stream = build.hip_double(), c_void_p()
+    assert hip.hipSetDevice(index) == 0
+    assert hip.hipStreamCreateWithFlags(ctypes.byref(stream), 1) == 0
+    return stream
+
+
+class Card:
+    def __init__(self, target):
+        self.target = target
+        self.device = _native.Device(_native.ROCM, list(build.TARGETS).index(target))
+        self.kernels = packed_kernels(target)
+        self.sources = build.ROOT / "src"
+        self.resident = 3  # blocks of each launch
+        self.launched = []
+        self._runner = ctypes.CFUNCTYPE(c_int, ctypes.POINTER(_HipLaunch))(self._run)
+        suffixes = ("e4m3fnuz", "e5m2fnuz") if target == "gfx942" else ("e4m3fn", "e5m2")
+        self.fp8_types = tuple(getattr(torch, f"float8_{suffix}") for suffix in suffixes)
+
+    @contextlib.contextmanager
+    def current(self, rank=0):
+        """Inside, this thread's ops run here, on the rank's stream."""
+        build.hip_double().hip_double_set_runner(self._runner)
+        build.routing().routing_choose(self.device.device_id, _stream(self.device.device_id, rank))
+        try:
+            yield
+        finally:
+            build.routing().routing_choose(-1, None)
+
+    def kernels_of(self, op):
+        (spec,) = (spec for spec in pack.describe()["ops"] if spec["name"] == op)
+        return [name for name in spec["kernels"] if name in self.kernels]
+
+    def _run(self, pointer):
+        given = pointer.contents
+        name = given.kernel.decode()
+        self.launched.append(name)
+        try:
+            kernel = getattr(build.kernels(self.target, *self.kernels[name], self.sources), name)
+            geometry = {key: getattr(given, key) for key in ("blocks", "threads", "shared_bytes", "lanes")}
+            argument = ctypes.string_at(given.params, given.params_bytes)
+            runner.run(runner.Launch.of(kernel, argument, resident=self.resident, **geometry))
+        except Exception:  # the op's caller learns only that the launch failed
+            traceback.print_exc()
+            return 1
+        return 0
+
+    def check_each_kernel(self, op, checks):
+        """Makes each of `checks` with each of the op's kernels that can serve it. All must serve some."""
+        assert self.kernels_of(op)
+        for kernel in self.kernels_of(op):
+            self.launched.clear()
+            with pack.force(op, kernel):
+                for check in checks:
+                    try:
+                        check()
+                    except RuntimeError as error:
+                        if not str(error).startswith("the forced kernel"):
+                            raise
+            assert kernel in self.launched

@@ -1,0 +1,41 @@
+"""These tests need a process of their own, in which PyTorch's binding calls routing.cpp: `make test-emulated`."""
+
+import ctypes
+import os
+import sys
+import zlib
+
+import pytest
+
+from sennit import _native
+
+from . import build, runner
+from .card import Card
+
+pytest.register_assert_rewrite("mhc.checks", "mhc.gradients", "fp8.cases", "comm.reference")
+
+
+def pytest_configure():
+    if "sennit._ops" in sys.modules:
+        raise pytest.UsageError("tests/emulator must run in a process of its own")
+    if build.CLANG is None:
+        raise pytest.UsageError("tests/emulator needs clang++-22")
+    os.environ["HIP_DOUBLE_CARDS"] = ",".join(build.TARGETS)
+    build.routing().routing_begin(ctypes.c_void_p(_native.library()._handle))
+
+
+@pytest.fixture(autouse=True)
+def _seeded(request):
+    runner.seed(zlib.crc32(request.node.nodeid.encode()) + int(os.environ.get("EMULATOR_SEED", "0")))
+
+
+@pytest.fixture(params=build.TARGETS)
+def card(request):
+    """For the length of the test, ops on the CPU's tensors run on it."""
+    card = Card(request.param)
+    if not card.kernels:
+        pytest.skip(f"no pack has {card.target}")
+    with card.current():
+        yield card
+    assert card.launched
+    _native.check(_native.library().sennit_device_check(card.device))

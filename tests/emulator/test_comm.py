@@ -1,0 +1,117 @@
+"""The collectives and the fused all-reduce, with ranks whose launches overlap on one emulated card."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+
+from comm.reference import DTYPES, assert_errors, assert_same_bits, call, draw, each_collective, expected, total
+from mhc.cases import Result, make_case
+from mhc.checks import assert_accurate
+from sennit import pack
+from sennit.comm import Communicator, _communicator, _peers
+
+from . import runner
+
+
+class Group:
+    def __init__(self, card, world):
+        self.card = card
+        self.comms = Communicator.local(["cpu"] * world, max_bytes=1 << 20, timeout=10)
+
+    def attempt(self, body, *forced):
+        """What body(comm) returned on each rank, or the error that it or the communicator gave."""
+
+        def on_rank(comm):
+            with self.card.current(comm.rank), pack.force(*forced) if forced else contextlib.nullcontext():
+                result = body(comm)
+            comm.check()
+            return result
+
+        return runner.together([functools.partial(on_rank, comm) for comm in self.comms])
+
+    def run(self, body, *forced):
+        outcomes = self.attempt(body, *forced)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
+
+
+@pytest.fixture
+def make_group(card, monkeypatch):
+    monkeypatch.setattr(_communicator, "Peers", lambda _, *settings: _peers.Peers(card.device, *settings))
+    card.resident = 2
+    groups = []
+    yield lambda world: groups.append(Group(card, world)) or groups[-1]
+    for comm in (comm for group in groups for comm in group.comms):
+        comm.close()
+
+
+@each_collective
+@pytest.mark.parametrize(("world", "shape"), [(2, (6, 2050)), (3, (15, 1401)), (8, (8, 520))])
+def test_every_kernel(card, make_group, name, world, shape):
+    """A rank starts its next call as soon as it has ended one, while its peers may still be in that."""
+    group = make_group(world)
+    calls = [(draw(world, shape, dtype, seed=i), -(i % 2)) for i, dtype in enumerate(DTYPES)]
+    right = list(zip(*(expected(name, xs, dim) for xs, dim in calls), strict=True))
+    assert card.kernels_of(f"comm.{name}")
+    for kernel in card.kernels_of(f"comm.{name}"):
+        got = group.run(lambda c: [call(c, name, xs[c.rank], dim) for xs, dim in calls], f"comm.{name}", kernel)
+        assert card.launched[-1] == kernel
+        assert_same_bits(got, right, kernel)
+
+
+@each_collective
+def test_one_resident_block_a_rank_and_a_registered_input(card, make_group, name):
+    group, xs = make_group(2), draw(2, (2, 9000), torch.float32)
+    card.resident = 1
+    right = expected(name, xs)
+    assert group.comms[0].register(xs[0])
+    kernel = f"comm_{name}_pull{'_one_shot' if name == 'all_reduce' else ''}"
+
+    def body(comm):
+        out = call(comm, name, xs[comm.rank])
+        xs[comm.rank].fill_(torch.nan)  # no peer may still be reading it
+        return out
+
+    assert_same_bits(group.run(body, f"comm.{name}", kernel), right)
+
+
+def test_the_fused_all_reduce(card, make_group):
+    shapes = ((2, (9, 1280, 4)), (3, (5, 264, 3)))
+    for world, shape in shapes:
+        group = make_group(world)
+        for dtype in DTYPES:
+            case, xs = make_case("cpu", *shape, dtype), draw(world, shape[:2], dtype)
+            got = group.run(lambda c, case=case, xs=xs: c.post_pre(**case.but(x=xs[c.rank]).arguments("post_pre")))
+            summed = case.but(x=total(xs))
+            assert_accurate(summed, Result(*got[0]))
+            assert_same_bits(got, [summed.run()] * world)
+    assert set(card.kernels_of("comm.post_pre")) <= set(card.launched)
+
+
+@pytest.mark.parametrize("kernel", ["push_one_shot", "pull_two_shot"])
+def test_ranks_that_disagree_get_an_error_and_no_sum(make_group, kernel):
+    x, outputs = torch.ones(3000), []
+    outcomes = make_group(3).attempt(
+        lambda c: outputs.append(c.all_reduce(x[: 2000 if c.rank == 1 else None])),
+        "comm.all_reduce",
+        f"comm_all_reduce_{kernel}",
+    )
+    assert_errors(outcomes, "ranks disagree", "rank 1 called")
+    assert [output.isnan().all() for output in outputs] == [True] * 3
+
+
+def test_a_rank_that_never_comes_is_named(make_group):
+    outcomes = make_group(3).attempt(lambda c: c.rank == 1 or c.all_reduce(torch.ones(8)))
+    assert_errors(outcomes[::2], "rank 1")
+
+
+def test_ranks_compare_a_call_that_moves_no_data(card, make_group):
+    agree = torch.ops.sennit.sennit_comm_agree
+    group = make_group(2)
+    group.run(lambda c: agree(torch.ones(8), c._peers.id, 0, 0))
+    assert card.launched == card.kernels_of("comm.agree") * 2
+    assert_errors(group.attempt(lambda c: agree(torch.ones(8 + c.rank), c._peers.id, 0, 0)), "ranks disagree")

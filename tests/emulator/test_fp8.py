@@ -1,0 +1,63 @@
+"""The FP8 kernels, against float64."""
+
+import functools
+import itertools
+
+import torch
+
+from fp8.cases import (
+    WIDE_TYPES,
+    activations,
+    assert_cast_is_right,
+    assert_exact,
+    each_recipe,
+    every_value,
+    exact_case,
+    l2_error,
+    random_case,
+)
+from fp8.kernels import CAST, PRODUCT
+from fp8.test_product import BOUNDS
+
+BLOCKS = (None, (1, None), (1, 32), (1, 128), (128, 128))
+
+
+def test_every_cast_kernel(card):
+    options = zip(itertools.cycle(("f32", "ue8m0", "f32")), itertools.cycle(card.fp8_types))
+    checks = [
+        functools.partial(assert_cast_is_right, activations("cpu", *shape, dtype), block, *next(options))
+        for dtype in WIDE_TYPES
+        for shape in ((130, 288), (3, 9001))
+        for block in BLOCKS
+    ]
+    card.check_each_kernel(CAST, checks)
+
+
+def test_a_cast_of_every_finite_value(card):
+    values = every_value(torch.float16, "cpu")
+    for dtype in card.fp8_types:
+        assert_cast_is_right(values[values.isfinite()].view(-1, 128), (1, 128), dtype=dtype)
+
+
+@each_recipe
+def test_every_product_kernel_exactly(card, recipe):
+    e4m3, e5m2 = card.fp8_types
+
+    def exactly(shape, types, out_dtype, **options):
+        case = exact_case("cpu", recipe, *shape, types, **options)
+        return functools.partial(assert_exact, case, out_dtype, amax=True)
+
+    checks = [
+        exactly((137, 150, 656), (e4m3, e4m3), torch.float32),
+        exactly((3, 40, 1296), (e4m3, e5m2), torch.bfloat16, bias=torch.bfloat16),
+        exactly((17, 19, 131), (e5m2, e4m3), e4m3, scale_result=True),
+        exactly((33, 8, 32), (e5m2, e5m2), torch.float16, bias=torch.float32),
+    ]
+    card.check_each_kernel(PRODUCT, checks)
+
+
+@each_recipe
+def test_a_product_of_a_model_s_values(card, recipe):
+    case = random_case("cpu", recipe, 40, 136, 2048, card.fp8_types[:1] * 2)
+    for dtype in WIDE_TYPES:
+        assert l2_error(case.run(dtype), case.values()) <= BOUNDS[dtype]

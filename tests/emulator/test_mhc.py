@@ -1,0 +1,99 @@
+"""The mHC kernels, forward and backward, against float64."""
+
+import functools
+import shutil
+
+import pytest
+import torch
+
+from mhc.cases import DISTINCT_NUMBERS, DTYPES, OPS, each_form, make_case
+from mhc.checks import assert_accurate, assert_fp8_is_cast_of_y, assert_same_bits
+from mhc.gradients import assert_gradients_accurate, assert_same_gradients, gradients, make_upstream
+
+each_op = pytest.mark.parametrize("op", OPS)
+
+# Tokens, hidden size and streams: whole vectors and ragged rows, with few streams and with many.
+SHAPES = ((19, 1280, 4), (5, 301, 4), (9, 264, 3), (3, 520, 8), (6, 37, 5), (2, 8, 1))
+
+
+def check(case, op="post_pre"):
+    assert_accurate(case, case.run(op), op)
+
+
+def check_gradients(case, op="post_pre"):
+    upstream = make_upstream(case, op)
+    assert_gradients_accurate(case, op, upstream, gradients(case, op, upstream))
+
+
+def test_every_forward_kernel(card):
+    cases = [make_case("cpu", *shape, dtype) for shape in SHAPES for dtype in DTYPES]
+    card.check_each_kernel("mhc.post_pre", [functools.partial(check, case) for case in cases])
+
+
+@each_op
+@each_form
+def test_every_forward_op(card, op, shifted):
+    case = make_case("cpu", 7, 640, shifted=shifted, norm=shifted, magnitude=1e-3, numbers=DISTINCT_NUMBERS)
+    check(case, op)
+
+
+def test_a_model_s_width(card):
+    check(make_case("cpu", 18, 7168))
+
+
+@pytest.mark.parametrize("quant", ["1x128", "1x32"])
+@pytest.mark.parametrize("hidden", [1152, 161])
+def test_the_fp8_output(card, hidden, quant):
+    result = make_case("cpu", 5, hidden).run(quant=quant)
+    assert result.y_fp8.dtype == card.fp8_types[0]
+    assert_fp8_is_cast_of_y(result, quant)
+
+
+def test_the_schedule_changes_no_bit(card):
+    """Each launch also finds the barrier state as the one before left it."""
+    case = make_case("cpu", 70, 768)
+    first = case.run()
+    assert_accurate(case, first)
+    for card.resident in (1, 2, 7):
+        assert_same_bits(case.run(), first)
+    assert_same_bits(case.rows(slice(33, 36)).run(), first.rows(slice(33, 36)))
+
+
+def test_every_backward_kernel(card):
+    for index, shape in enumerate(SHAPES):
+        check_gradients(make_case("cpu", *shape, DTYPES[index % 3]))
+    for launch in ("sums", "factors", "rows", "totals"):
+        assert set(card.kernels_of(f"mhc_backward.{launch}")) <= set(card.launched)
+
+
+@each_op
+def test_every_backward_op(card, op):
+    check_gradients(make_case("cpu", 9, 320, shifted=op == "pre", norm=op != "head"), op)
+
+
+def test_the_schedule_changes_no_bit_of_a_gradient(card):
+    case = make_case("cpu", 35, 136)
+    upstream = make_upstream(case, "post_pre")
+    first = gradients(case, "post_pre", upstream)
+    card.resident = 1
+    assert_same_gradients(gradients(case, "post_pre", upstream), first)
+
+
+@pytest.mark.parametrize(("card", "passes"), [("gfx1250", True), ("gfx942", False)], indirect=["card"])
+def test_a_planted_assumption_of_32_lanes_fails_at_64(card, passes, tmp_path):
+    case = make_case("cpu", 3, 640, dtype=torch.float32)
+    upstream = make_upstream(case, "post")
+    result = case.map(torch.Tensor.requires_grad_, ["comb_mix"]).run("post").residual
+
+    card.sources = shutil.copytree(card.sources, tmp_path / "src")
+    lanes = card.sources / "gpu" / "lanes.cuh"
+    whole_wave = "template <int kWidth = kLanes, class T>\nSENNIT_DEVICE T lanes_sum"
+    assert whole_wave in lanes.read_text()
+    lanes.write_text(lanes.read_text().replace(whole_wave, whole_wave.replace("kLanes", "32")))
+    got = {"comb_mix": torch.autograd.grad(result, case.comb_mix, upstream["residual"])[0]}
+
+    if passes:
+        assert_gradients_accurate(case, "post", upstream, got)
+    else:
+        with pytest.raises(AssertionError, match="comb_mix"):
+            assert_gradients_accurate(case, "post", upstream, got)
