@@ -117,7 +117,6 @@ KernelSpec portable_fused() {
   return {.name = fmt::format("comm_post_pre_portable_{}", label),
           .source = "ops/comm/portable.cu",
           .defines = {fmt::format("SENNIT_TYPE={}", label)},
-          .targets = {"nvidia"},
           .order = "rows",
           .threads = kWorkers,
           .variant = static_cast<int>(Algorithm::kPushTwoShot),
