@@ -5,7 +5,7 @@ export SENNIT_TARGETS ?= native
 venv := $(CURDIR)/.venv/bin
 in_venv := PATH="$(venv):$$PATH"
 
-.PHONY: demo test install wheel lint format clean
+.PHONY: demo test test-emulated install wheel lint format clean
 
 demo: install
 	$(venv)/sennit demo
@@ -15,6 +15,10 @@ test:
 	$(PYTHON) scripts/bootstrap.py --install --group test
 	$(in_venv) scripts/test-cpp build/venv
 	$(in_venv) TORCHINDUCTOR_COMPILE_THREADS=1 python -m pytest $(PYTEST_ARGS)
+
+test-emulated:
+	SENNIT_TARGETS=gfx942,gfx950,gfx1250 $(PYTHON) scripts/bootstrap.py --install --group test
+	$(in_venv) python -m pytest tests/emulator $(PYTEST_ARGS)
 
 install:
 	$(PYTHON) scripts/bootstrap.py --install

@@ -11,6 +11,8 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 # Or Inductor compiles and runs a probe for each instruction set, which takes longer than its tests.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
+collect_ignore = ["emulator"]  # which runs alone: `pytest tests/emulator`
+
 MARKERS = {
     "gpu": "needs a GPU, and is skipped without one",
     "sanitize": "small GPU tests that reach every kernel, to run under compute-sanitizer",

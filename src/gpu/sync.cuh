@@ -38,14 +38,8 @@ SENNIT_DEVICE void count_and_release(uint32_t& counter) {
 
 SENNIT_DEVICE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
 
-// The constant clock runs at 100 MHz, and on gfx90a at 25.
-SENNIT_DEVICE uint64_t nanoseconds() {
-#ifdef __gfx90a__
-  return __builtin_readsteadycounter() * 40;
-#else
-  return __builtin_readsteadycounter() * 10;
-#endif
-}
+// At the usual 100 MHz. The host scales a timeout for a card whose clock differs.
+SENNIT_DEVICE uint64_t nanoseconds() { return __builtin_readsteadycounter() * 10; }
 
 SENNIT_DEVICE void report_timeout(uint32_t* flag) {
   __scoped_atomic_store_n(flag, 1U, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);

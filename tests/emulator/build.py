@@ -10,6 +10,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 import sennit
 
 ROOT = Path(__file__).parents[2]
@@ -26,23 +28,24 @@ TARGETS = {
 
 
 def _library(name, sources, flags, mode=ctypes.RTLD_LOCAL):
+    if CLANG is None:
+        pytest.skip("needs clang++-22")
     flags = shlex.join(map(str, ["-std=c++20", "-fPIC", *flags]))
-    file = name if ".so" in name else f"{name}.so"
-    link = f"-shared --rtlib=compiler-rt --unwindlib=libgcc -Wl,-soname,{file}"
     folder = FOLDER / f"{name}-{hashlib.sha256(f'{sources} {flags}'.encode()).hexdigest()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
     rules = [
-        f"rule compile\n  command = {CLANG} {flags} -MMD -MF $out.d -c -x c++ $in -o $out\n  depfile = $out.d",
-        f"rule link\n  command = {CLANG} {link} $in -o $out",
+        f"rule compile\n  command = {CLANG} {flags} -MMD -MF $out.d -c -x c++ $in -o $out",
+        "  depfile = $out.d",
+        f"rule link\n  command = {CLANG} -shared --rtlib=compiler-rt --unwindlib=libgcc $in -o $out",
         *(f"build {path.stem}.o: compile {str(path).replace(' ', '$ ')}" for path in sources),
-        f"build {file}: link {' '.join(f'{path.stem}.o' for path in sources)}\n",
+        f"build library.so: link {' '.join(f'{path.stem}.o' for path in sources)}\n",
     ]
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         (folder / "build.ninja").write_text("\n".join(rules))
         ran = subprocess.run(["ninja", "-C", folder], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    return ctypes.CDLL(os.fspath(folder / file), mode)
+    return ctypes.CDLL(os.fspath(folder / "library.so"), mode)
 
 
 @functools.cache
@@ -57,11 +60,6 @@ def machine():
 def routing():
     flags = ["-Wall", "-Wextra", "-Werror", "-isystem", Path(sennit.__file__).parent / "include"]
     return _library("routing", [MACHINE / "routing.cpp"], flags, ctypes.RTLD_GLOBAL)
-
-
-@functools.cache
-def hip_double():
-    return _library("libamdhip64.so.7", sorted((ROOT / "tests" / "hip").glob("*.cpp")), ["-I", ROOT / "src"])
 
 
 @functools.cache

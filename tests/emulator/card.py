@@ -1,4 +1,4 @@
-"""An emulated AMD card. Calls on the CPU's tensors reach it through the C ABI, the pack and the HIP driver."""
+"""An emulated AMD card. Calls on the CPU's tensors reach it through the C ABI, the pack and the driver."""
 
 import contextlib
 import ctypes
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from hip.double import library_path
 from sennit import _native, pack
 
 from . import build, runner
@@ -40,8 +41,13 @@ def packed_kernels(target):
 
 
 @functools.cache
+def _hip():
+    return ctypes.CDLL(library_path())
+
+
+@functools.cache
 def _stream(index, rank):
-    hip, stream = build.hip_double(), c_void_p()
+    hip, stream = _hip(), c_void_p()
     assert hip.hipSetDevice(index) == 0
     assert hip.hipStreamCreateWithFlags(ctypes.byref(stream), 1) == 0
     return stream
@@ -62,7 +68,7 @@ class Card:
     @contextlib.contextmanager
     def current(self, rank=0):
         """Inside, this thread's ops run here, on the rank's stream."""
-        build.hip_double().hip_double_set_runner(self._runner)
+        _hip().hip_double_set_runner(self._runner)
         build.routing().routing_choose(self.device.device_id, _stream(self.device.device_id, rank))
         try:
             yield

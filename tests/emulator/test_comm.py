@@ -6,7 +6,16 @@ import functools
 import pytest
 import torch
 
-from comm.reference import DTYPES, assert_errors, assert_same_bits, call, draw, each_collective, expected, total
+from comm.reference import (
+    DTYPES,
+    assert_errors,
+    assert_same_bits,
+    call,
+    draw,
+    each_collective,
+    expected,
+    total,
+)
 from mhc.cases import Result, make_case
 from mhc.checks import assert_accurate
 from sennit import pack
@@ -58,7 +67,9 @@ def test_every_kernel(card, make_group, name, world, shape):
     right = list(zip(*(expected(name, xs, dim) for xs, dim in calls), strict=True))
     assert card.kernels_of(f"comm.{name}")
     for kernel in card.kernels_of(f"comm.{name}"):
-        got = group.run(lambda c: [call(c, name, xs[c.rank], dim) for xs, dim in calls], f"comm.{name}", kernel)
+        got = group.run(
+            lambda c: [call(c, name, xs[c.rank], dim) for xs, dim in calls], f"comm.{name}", kernel
+        )
         assert card.launched[-1] == kernel
         assert_same_bits(got, right, kernel)
 
@@ -85,7 +96,9 @@ def test_the_fused_all_reduce(card, make_group):
         group = make_group(world)
         for dtype in DTYPES:
             case, xs = make_case("cpu", *shape, dtype), draw(world, shape[:2], dtype)
-            got = group.run(lambda c, case=case, xs=xs: c.post_pre(**case.but(x=xs[c.rank]).arguments("post_pre")))
+            got = group.run(
+                lambda c, case=case, xs=xs: c.post_pre(**case.but(x=xs[c.rank]).arguments("post_pre"))
+            )
             summed = case.but(x=total(xs))
             assert_accurate(summed, Result(*got[0]))
             assert_same_bits(got, [summed.run()] * world)

@@ -45,8 +45,7 @@ def test_a_model_s_width(card):
 @pytest.mark.parametrize("hidden", [1152, 161])
 def test_the_fp8_output(card, hidden, quant):
     result = make_case("cpu", 5, hidden).run(quant=quant)
-    assert result.y_fp8.dtype == card.fp8_types[0]
-    assert_fp8_is_cast_of_y(result, quant)
+    assert_fp8_is_cast_of_y(result, quant, card.fp8_types[0])
 
 
 def test_the_schedule_changes_no_bit(card):

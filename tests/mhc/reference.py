@@ -58,16 +58,16 @@ def collapse(rows, weights, norm_weight, numbers, u_dtype=torch.float64):
     return u / rms * norm_weight.double() * numbers.norm_scale
 
 
-def cast_to_fp8(y, quant):
+def cast_to_fp8(y, quant, dtype=torch.float8_e4m3fn):
     """The e4m3 values and the scales of a [T, H] tensor.
 
     Quotients are taken in float64 and rounded once, because on a GPU PyTorch divides by a scalar
     through its reciprocal.
     """
     size = {"1x128": 128, "1x32": 32}[quant]
-    hidden = y.shape[1]
+    hidden, largest = y.shape[1], torch.finfo(dtype).max
     groups = torch.nn.functional.pad(y.float(), (0, -hidden % size)).unflatten(1, (-1, size))
-    scale = (groups.abs().amax(2).clamp_min(1e-4).double() / 448).float()
+    scale = (groups.abs().amax(2).clamp_min(1e-4).double() / largest).float()
     stored = scale
     if quant == "1x32":
         fraction, exponent = torch.frexp(scale)
@@ -75,7 +75,7 @@ def cast_to_fp8(y, quant):
         scale = (biased << 23).view(torch.float32)
         stored = biased.to(torch.uint8).view(torch.float8_e8m0fnu)
     scaled = groups * (1 / scale.double()).float()[:, :, None]
-    return scaled.clamp(-448, 448).flatten(1)[:, :hidden].to(torch.float8_e4m3fn), stored
+    return scaled.clamp(-largest, largest).flatten(1)[:, :hidden].to(dtype), stored
 
 
 def pack_scales(scales):

@@ -37,10 +37,12 @@ SENNIT_DEVICE void leave_block(const Params& p, const Link& link, uint32_t ticke
 }
 
 // The body that follows gets `p`.
-#define SENNIT_COLLECTIVE(name, blocks_per_sm) \
-  SENNIT_DEVICE void name(const Params& p); \
+#define SENNIT_COLLECTIVE(name, blocks_per_sm)                          \
+  SENNIT_DEVICE void name(const Params& p);                             \
   extern "C" __global__ void __launch_bounds__(kThreads, blocks_per_sm) \
-      comm_##name(const __grid_constant__ Params p) { name(gpu::in_place(p)); } \
+      comm_##name(const __grid_constant__ Params p) {                   \
+    name(gpu::in_place(p));                                             \
+  }                                                                     \
   SENNIT_DEVICE void name(const Params& p)
 
 }  // namespace sennit::comm

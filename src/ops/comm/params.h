@@ -9,9 +9,9 @@ namespace sennit::comm {
 inline constexpr int kWorkers = 256;     // the threads of a block that move data
 inline constexpr int kHeaderLanes = 32;  // and those that exchange headers: a warp, or half a wave
 inline constexpr int kThreads = kWorkers + kHeaderLanes;
-inline constexpr uint32_t kMaxChunks = 512;     // a block takes one
-inline constexpr uint32_t kPacketBytes = 8;     // of data
-inline constexpr uint32_t kPieceBytes = 16;     // what a thread pulls at a time
+inline constexpr uint32_t kMaxChunks = 512;  // a block takes one
+inline constexpr uint32_t kPacketBytes = 8;  // of data
+inline constexpr uint32_t kPieceBytes = 16;  // what a thread pulls at a time
 inline constexpr uint32_t kInboxPackets = 1U << 19U;
 inline constexpr uint32_t kSpanPackets = 32;  // owners take turns by this many, a warp's worth
 

@@ -71,18 +71,18 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 }
 
 // The launch bounds leave few streams the registers that let many blocks hide each other's latency.
-#define SENNIT_PORTABLE(n)                                                                     \
-  extern "C" __global__ void __launch_bounds__(kThreads, 2)                                    \
-      mhc_backward_portable_sums_n##n(const __grid_constant__ Arguments a) {                   \
-    with_runs<8>(a.gradients.call, [&]<class R>(R) { portable_sums<R, n>(a); });      \
-  }                                                                                            \
-  extern "C" __global__ void __launch_bounds__(kFactorsThreads, n == kFewStreams ? 4 : 1)      \
-      mhc_backward_factors_n##n(const __grid_constant__ Arguments a) {                         \
-    find_factors<n>(a);                                                                        \
-  }                                                                                            \
-  extern "C" __global__ void __launch_bounds__(kThreads, n == kFewStreams ? 2 : 1)             \
-      mhc_backward_portable_rows_n##n(const __grid_constant__ Arguments a) {                   \
-    portable_rows<n>(gpu::in_place(a)); \
+#define SENNIT_PORTABLE(n)                                                                \
+  extern "C" __global__ void __launch_bounds__(kThreads, 2)                               \
+      mhc_backward_portable_sums_n##n(const __grid_constant__ Arguments a) {              \
+    with_runs<8>(a.gradients.call, [&]<class R>(R) { portable_sums<R, n>(a); });          \
+  }                                                                                       \
+  extern "C" __global__ void __launch_bounds__(kFactorsThreads, n == kFewStreams ? 4 : 1) \
+      mhc_backward_factors_n##n(const __grid_constant__ Arguments a) {                    \
+    find_factors<n>(a);                                                                   \
+  }                                                                                       \
+  extern "C" __global__ void __launch_bounds__(kThreads, n == kFewStreams ? 2 : 1)        \
+      mhc_backward_portable_rows_n##n(const __grid_constant__ Arguments a) {              \
+    portable_rows<n>(gpu::in_place(a));                                                   \
   }
 
 SENNIT_PORTABLE(4)

@@ -35,7 +35,8 @@ struct Run {
     using Part = gpu::Vector<float, (kWidth < 4 ? kWidth : 4)>;
     Part parts[sizeof(Run) / sizeof(Part)];
     SENNIT_UNROLL
-    for (int i = 0; i < sizeof(Run) / sizeof(Part); ++i) parts[i] = gpu::load_vector(reinterpret_cast<const Part*>(data) + i);
+    for (int i = 0; i < sizeof(Run) / sizeof(Part); ++i)
+      parts[i] = gpu::load_vector(reinterpret_cast<const Part*>(data) + i);
     return bits_as<Run>(parts);
   }
 
@@ -96,7 +97,8 @@ struct Streams {
     const int64_t first = token * p.streams * p.hidden;
     const int last = column + (p.streams - 1) * p.hidden;
     SENNIT_UNROLL
-    for (int j = 0; j < kN; ++j) streams.runs[j] = R::load(p.type, data, first + min(column + j * p.hidden, last));
+    for (int j = 0; j < kN; ++j)
+      streams.runs[j] = R::load(p.type, data, first + min(column + j * p.hidden, last));
     return streams;
   }
 

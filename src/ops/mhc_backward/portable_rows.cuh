@@ -51,7 +51,7 @@ SENNIT_DEVICE void differentiate_norm_weight(const Arguments& a, const Span& spa
   const Params& p = g.call;
   if (span.column >= p.hidden) return;
   float sum = 0;
-SENNIT_UNROLL_BY(kN == kFewStreams ? 4 : 1)
+  SENNIT_UNROLL_BY(kN == kFewStreams ? 4 : 1)
   for (int64_t token = span.group; token < p.tokens && g.y != nullptr; token += a.groups) {
     const Factors<kN>& factors = static_cast<const Factors<kN>*>(a.factors)[token];
     const auto rows = Streams<Run<1>, kN>::load(p, p.rows(), token, span.column);
@@ -82,7 +82,8 @@ SENNIT_DEVICE void publish_dots(const Gradients& g, int64_t token, const float (
   const int j = gpu::lane();
   if (j < n && g.post_mix != nullptr) g.post_mix[token * n + j] = sums[kN][j];
   SENNIT_NO_UNROLL
-  for (int i = 0; i < n && j < n && g.comb_mix != nullptr; ++i) g.comb_mix[(token * n + i) * n + j] = sums[i][j];
+  for (int i = 0; i < n && j < n && g.comb_mix != nullptr; ++i)
+    g.comb_mix[(token * n + i) * n + j] = sums[i][j];
 }
 
 // params.h's formula for one run of columns.

@@ -78,7 +78,9 @@ Sums product(int depth, Format a_format, Format b_format, Operand a, Operand b, 
 inline uint32_t __builtin_amdgcn_workitem_id_x() { return emulator::position->thread; }
 inline uint32_t __builtin_amdgcn_workgroup_id_x() { return emulator::position->block; }
 inline uint16_t __builtin_amdgcn_workgroup_size_x() { return emulator::position->threads; }
-inline uint32_t __builtin_amdgcn_grid_size_x() { return emulator::position->threads * emulator::position->blocks; }
+inline uint32_t __builtin_amdgcn_grid_size_x() {
+  return emulator::position->threads * emulator::position->blocks;
+}
 inline const void* __builtin_amdgcn_kernarg_segment_ptr() { return emulator::position->argument; }
 
 inline void __builtin_amdgcn_fence(int /*order*/, const char* /*scope*/) {}
@@ -126,24 +128,24 @@ inline float __builtin_amdgcn_fmed3f(float a, float b, float c) {
 #define __builtin_amdgcn_cvt_pk_f32_bf8(...) emulator::unpack_fp8(emulator::kBf8, __VA_ARGS__)
 
 // The real compiler has checked each instruction's types and target, in building the pack.
-#define EMULATOR_MFMA(name, depth, a_format, b_format)                                         \
-  inline auto __builtin_amdgcn_mfma_f32_##name(auto a, auto b, emulator::Registers<float, 4> c, \
-                                               int cbsz, int abid, int blgp) {                 \
-    using namespace emulator;                                                                  \
-    return product(depth, a_format, b_format, a, b, c, cbsz | abid | blgp);                    \
+#define EMULATOR_MFMA(name, depth, a_format, b_format)                                                    \
+  inline auto __builtin_amdgcn_mfma_f32_##name(auto a, auto b, emulator::Registers<float, 4> c, int cbsz, \
+                                               int abid, int blgp) {                                      \
+    using namespace emulator;                                                                             \
+    return product(depth, a_format, b_format, a, b, c, cbsz | abid | blgp);                               \
   }
 
-#define EMULATOR_WMMA(name, format)                                                                        \
+#define EMULATOR_WMMA(name, format)                                                                          \
   inline auto __builtin_amdgcn_wmma_f32_##name(bool negate_a, auto a, bool negate_b, auto b, short modify_c, \
-                                               emulator::Registers<float, 8> c, bool, bool) {              \
-    return emulator::product(32, format, format, a, b, c, negate_a | negate_b | modify_c);                 \
+                                               emulator::Registers<float, 8> c, bool, bool) {                \
+    return emulator::product(32, format, format, a, b, c, negate_a | negate_b | modify_c);                   \
   }
 
-#define EMULATOR_WMMA_FP8(name, depth, a_format, b_format)                                                  \
-  inline auto __builtin_amdgcn_wmma_f32_##name(auto a, auto b, short modify_c, emulator::Registers<float, 8> c, \
-                                               bool, bool) {                                                \
-    using namespace emulator;                                                                               \
-    return product(depth, a_format, b_format, a, b, c, modify_c);                                           \
+#define EMULATOR_WMMA_FP8(name, depth, a_format, b_format)                                    \
+  inline auto __builtin_amdgcn_wmma_f32_##name(auto a, auto b, short modify_c,                \
+                                               emulator::Registers<float, 8> c, bool, bool) { \
+    using namespace emulator;                                                                 \
+    return product(depth, a_format, b_format, a, b, c, modify_c);                             \
   }
 
 #define EMULATOR_EACH_FP8(define, shape, depth) \
@@ -153,9 +155,12 @@ inline float __builtin_amdgcn_fmed3f(float a, float b, float c) {
   define(shape##_bf8_bf8, depth, kBf8, kBf8)
 
 // Formats 0 and 1 are the two FP8s. With scales that are a literal 0, Clang emits the form that has none.
-inline auto __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(auto a, auto b, emulator::Registers<float, 4> c, int a_format, int b_format, int /*a_byte*/, int a_scale, int /*b_byte*/, int b_scale) {
+inline auto __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(auto a, auto b, emulator::Registers<float, 4> c,
+                                                             int a_format, int b_format, int /*a_byte*/,
+                                                             int a_scale, int /*b_byte*/, int b_scale) {
   using namespace emulator;
-  return product(128, a_format == 0 ? kFp8 : kBf8, b_format == 0 ? kFp8 : kBf8, a, b, c, (a_format | b_format) >> 1 | a_scale | b_scale);
+  return product(128, a_format == 0 ? kFp8 : kBf8, b_format == 0 ? kFp8 : kBf8, a, b, c,
+                 (a_format | b_format) >> 1 | a_scale | b_scale);
 }
 
 EMULATOR_MFMA(16x16x16bf16_1k, 16, Format::kBf16, Format::kBf16);

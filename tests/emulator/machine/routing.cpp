@@ -65,7 +65,8 @@ class Relabeller {
 
   void relabel(sennit_fp8_scaled_mm_list_args& a) {
     each(a.a, a.scale_a);
-    for (auto* given : {&a.b, &a.scale_b, &a.bias, &a.scale_result, &a.out, &a.amax_out}) list(*given, a.count);
+    for (auto* given : {&a.b, &a.scale_b, &a.bias, &a.scale_result, &a.out, &a.amax_out})
+      list(*given, a.count);
   }
 
   void relabel(sennit_comm_args& a) { each(a.x, a.out); }
@@ -107,10 +108,10 @@ sennit_status route(const char* name, T... arguments) {
   sennit_status sennit_##name(const Args* args) { return route(__func__, args); }
 #define COLLECTIVE(name, Args) \
   sennit_status sennit_comm_##name(sennit_comm comm, const Args* args) { return route(__func__, comm, args); }
-#define WORKSPACE(name)                                                                                 \
-  sennit_status sennit_##name##_workspace_size(DLDevice device, DLDataType type, int64_t tokens,        \
-                                               int64_t streams, int64_t hidden, size_t* bytes) {        \
-    return route(__func__, device, type, tokens, streams, hidden, bytes);                               \
+#define WORKSPACE(name)                                                                          \
+  sennit_status sennit_##name##_workspace_size(DLDevice device, DLDataType type, int64_t tokens, \
+                                               int64_t streams, int64_t hidden, size_t* bytes) { \
+    return route(__func__, device, type, tokens, streams, hidden, bytes);                        \
   }
 #define MHC(name)                 \
   OP(mhc_##name, sennit_mhc_args) \
@@ -146,7 +147,9 @@ sennit_status sennit_comm_agree(sennit_comm comm, int32_t op, const sennit_comm_
   return route(__func__, comm, op, args);
 }
 
-sennit_status sennit_fp8_e4m3_type(DLDevice device, DLDataType* type) { return route(__func__, device, type); }
+sennit_status sennit_fp8_e4m3_type(DLDevice device, DLDataType* type) {
+  return route(__func__, device, type);
+}
 
 sennit_status sennit_fp8_quantize_workspace_size(const sennit_fp8_quantize_args* args, size_t* bytes) {
   return route(__func__, args, bytes);

@@ -195,7 +195,8 @@ void admit_blocks(Grid& grid) {
   for (; !grid.waiting.empty() && grid.resident.size() < launch.resident; grid.waiting.pop_back()) {
     Block& block = grid.resident.emplace_back(Block{{grid.declared_shared, launch.shared_bytes}});
     for (uint32_t thread = 0; thread < launch.threads; ++thread)
-      block.lanes.push_back({{thread, grid.waiting.back(), launch.threads, launch.blocks, &launch.argument}, &launch});
+      block.lanes.push_back(
+          {{thread, grid.waiting.back(), launch.threads, launch.blocks, &launch.argument}, &launch});
     for (uint32_t first = 0; first < launch.threads; first += launch.lanes)
       block.waves.push_back({{&block.lanes[first], std::min(launch.lanes, launch.threads - first)}});
   }
