@@ -48,7 +48,7 @@ def has_recent_nvcc():
 
 
 def needs_clang():
-    """Whether AMD kernels will be built, with none of the Clangs that src/pack/compiler.cpp knows to be recent."""
+    """Whether AMD kernels will be built on a machine that has no recent Clang."""
     targets = os.environ.get("SENNIT_TARGETS", "").lower() or "release"
     wanted = Path("/dev/kfd").exists() if targets == "native" else re.search("release|gfx", targets)
     return wanted and not any(

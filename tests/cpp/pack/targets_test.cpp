@@ -58,7 +58,7 @@ TEST(PackTargets, NearMissesAreUnknown) {
 
 TEST(PackTargets, ListsLoseTheirOrderAndRepeats) {
   EXPECT_EQ(join_names(parse_targets("sm_120, sm_80,sm_120")), "sm_80,sm_120");
-  EXPECT_EQ(join_names(parse_targets("release")), "sm_80,sm_90a,sm_100f,sm_120");
+  EXPECT_EQ(join_names(parse_targets("release")), "sm_80,sm_90a,sm_100f,sm_120,gfx942,gfx950,gfx1250");
   EXPECT_EQ(parse_targets("sm_89, release,sm_80"),
             parse_targets(join_names(parse_targets("release")) + ",sm_89"));
 }
