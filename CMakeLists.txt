@@ -6,6 +6,7 @@ project(Sennit VERSION ${CMAKE_MATCH_1}.${CMAKE_MATCH_2}.${CMAKE_MATCH_3} LANGUA
 
 option(SENNIT_TORCH "Build the PyTorch binding" OFF)
 option(SENNIT_TESTS "Build the C++ tests and the examples" OFF)
+option(SENNIT_FUZZERS "Build the fuzzers, which need Clang" OFF)
 set(SENNIT_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -36,7 +37,8 @@ add_library(sennit_internal OBJECT ${sources})
 target_include_directories(sennit_internal PUBLIC include src)
 target_compile_definitions(sennit_internal PRIVATE SENNIT_VERSION_STRING="${PROJECT_VERSION}")
 target_link_libraries(sennit_internal PUBLIC sennit_dependencies)
-set(common_headers <algorithm> <filesystem> <functional> <map> <mutex> <span> <vector> <fmt/ranges.h>)
+set(common_headers <algorithm> <atomic> <cmath> <filesystem> <functional> <map> <memory> <mutex> <optional> <set>
+  <span> <vector> <fmt/ranges.h>)
 target_precompile_headers(sennit_internal PRIVATE ${common_headers})
 
 add_library(sennit SHARED)
@@ -51,6 +53,9 @@ include(cmake/Pack.cmake)
 include(cmake/Install.cmake)
 if(SENNIT_TORCH)
   add_subdirectory(bindings/torch)
+endif()
+if(SENNIT_FUZZERS)
+  add_subdirectory(tests/fuzz)
 endif()
 if(SENNIT_TESTS)
   enable_testing()
