@@ -68,5 +68,6 @@ def kernels(target, source, defines=(), include=ROOT / "src"):
     machine()
     macros = [f"-D{macro}" for macro in ("__AMDGCN__", *TARGETS[target], *defines)]
     flags = ["-O1", "-w", "-nostdinc++", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions"]
+    flags += ["-fsanitize=alignment,array-bounds,shift-exponent", "-fsanitize-minimal-runtime"]
     flags += ["-include", MACHINE / "amdgcn.h", "-I", include, *macros]
     return _library(f"{target}-{Path(source).stem}", [include / source], flags)

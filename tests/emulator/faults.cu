@@ -39,4 +39,14 @@ KERNEL(diverge) {
 
 KERNEL(overrun) { gpu::dynamic_shared<uint32_t[512]>()[threadIdx.x + (p.wrong ? 1 : 0)] = 0; }
 
+// These two hold at 32 lanes only.
+KERNEL(mask) { p.words[threadIdx.x] = 1U << gpu::lane(); }
+
+KERNEL(index) {
+  __shared__ uint32_t of_lane[32];
+  if (gpu::warp() == 0) of_lane[gpu::lane()] = 0;
+}
+
+KERNEL(misalign) { gpu::store(p.words + (p.wrong ? 1 : 0), gpu::Words{}); }
+
 }  // namespace sennit

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -55,10 +56,17 @@ def test_an_exchange_needs_the_whole_wave(run):
         run("diverge", wrong=True)
 
 
-def test_a_write_past_the_launch_s_shared_memory_is_an_error(run):
-    run("overrun")
-    with pytest.raises(runner.EmulatorError, match="past its shared memory"):
-        run("overrun", wrong=True)
+@pytest.mark.parametrize(("name", "error"), [("overrun", "past its shared"), ("misalign", "misaligned")])
+def test_a_bad_address_is_an_error(run, name, error):
+    run(name)
+    with pytest.raises(runner.EmulatorError, match=error):
+        run(name, wrong=True)
+
+
+@pytest.mark.parametrize("name", ["mask", "index"])
+def test_a_mask_or_an_array_for_32_lanes_is_an_error_at_64(run, name):
+    with pytest.raises(runner.EmulatorError, match="past its") if run.lanes == 64 else nullcontext():
+        run(name)
 
 
 @pytest.mark.parametrize(("index", "name"), list(enumerate(("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz"), 2)))

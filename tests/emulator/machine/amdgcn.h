@@ -10,6 +10,7 @@
 #define __noinline__ __attribute__((noinline))
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define address_space(number)  // or the sanitizer would pass over global memory
 
 namespace emulator {
 

@@ -276,6 +276,13 @@ void fail(const char* what) {
   for (;;) suspend(State::kReady);
 }
 
+// What the sanitizer's checks in a kernel call.
+extern "C" {
+void __ubsan_handle_type_mismatch_minimal() { fail("a misaligned access"); }
+void __ubsan_handle_out_of_bounds_minimal() { fail("an index past its array"); }
+void __ubsan_handle_shift_out_of_bounds_minimal() { fail("a shift past its type's width"); }
+}
+
 // One thread makes all these calls while any launch is unfinished.
 extern "C" {
 
