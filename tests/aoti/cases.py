@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, scaled_mm
 
+from fp8.cases import E4M3, E5M2
 from mhc.cases import DISTINCT_NUMBERS, OPS, PER_TOKEN, Case, Result, make_case
 from mhc.reference import Numbers
 from sennit import _mhc_ops, fp8, mhc
 
 HIDDEN, FEATURES = 1024, 256
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 # Each is (op, changes to the case, further arguments). A case has every optional tensor.
 BOUNDARIES = {

@@ -53,7 +53,7 @@ def assert_becomes(function, arguments, **sennit_options):
     return program, got
 
 
-@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=["e4m3", "e5m2"])
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, torch.float8_e4m3fnuz], ids=["e4m3", "e5m2", "fnuz"])
 def test_the_default_result_has_the_first_operands_type(dtype):
     assert_becomes(torch._scaled_mm, operands("tensor", dtype), out_dtype=dtype)
 
@@ -102,8 +102,8 @@ def with_scale_b(scale_b, k=K):
 
 UNSERVED = {
     "scale_result": lambda: (lambda *given: torch._scaled_mm(*given, None, given[2]), operands("tensor")),
-    "a is torch.float8_e8m0fnu": lambda: (
-        lambda a, *rest: torch._scaled_mm(a.view(torch.float8_e8m0fnu), *rest),
+    "the result is torch.float64": lambda: (
+        lambda *given: torch._scaled_mm(*given, out_dtype=torch.float64),
         operands("tensor"),
     ),
     "do not fit Sennit's tensor, row or block": lambda: (

@@ -9,8 +9,13 @@ import torch
 from mhc.cases import bits
 from sennit import fp8
 
-E4M3, E5M2 = FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+OCP_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 FNUZ_TYPES = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+# The kind that this machine's GPU has. The CPU takes either.
+E4M3, E5M2 = FP8_TYPES = (
+    FNUZ_TYPES if torch.cuda.is_available() and fp8.e4m3("cuda") in FNUZ_TYPES else OCP_TYPES
+)
+E4M3_MAX = torch.finfo(E4M3).max
 WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 OUT_TYPES = (*WIDE_TYPES, *FP8_TYPES)
 
@@ -31,7 +36,7 @@ def blocks(size):
 def cast(values, dtype):
     """PyTorch's cast, made to saturate for FP8."""
     values = values.float()
-    if dtype in (*FP8_TYPES, *FNUZ_TYPES):
+    if dtype in (*OCP_TYPES, *FNUZ_TYPES):
         values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     return values.to(dtype)
 
@@ -53,7 +58,7 @@ def assert_equal(got, expected, what=""):
 
 
 def poisoned(shape, dtype, device):
-    """All bits set: a NaN in every format."""
+    """All bits set: a NaN in every format but `fnuz`."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
     bits(tensor).fill_(-1)
     return tensor

@@ -9,9 +9,8 @@ from mhc.cases import BOUNDARY_OPS, make_case
 from sennit import fp8
 
 from .cases import (
-    E4M3,
     FNUZ_TYPES,
-    FP8_TYPES,
+    OCP_TYPES,
     WIDE_TYPES,
     activations,
     assert_cast_is_right,
@@ -65,7 +64,7 @@ def test_every_code_is_read_as_pytorch_reads_it(dtype, k):
 
 @each_recipe
 def test_the_product(recipe):
-    for types in itertools.product((*FNUZ_TYPES, E4M3), FNUZ_TYPES):
+    for types in itertools.product((*FNUZ_TYPES, OCP_TYPES[0]), FNUZ_TYPES):
         case = exact_case("cpu", recipe, 9, 136, 277, types, torch.bfloat16, scale_result=True)
         for out_dtype in (torch.float32, *FNUZ_TYPES):
             assert_exact(case, out_dtype, amax=True)
@@ -91,12 +90,12 @@ def test_the_default_is_the_devices_e4m3(device):
     )
     assert fp8.quantize(x)[0].dtype == fp8.e4m3(device)
     assert traced(x)
-    assert fp8.e4m3("cpu") == E4M3
+    assert fp8.e4m3("cpu") == OCP_TYPES[0]
 
 
 @pytest.mark.gpu
 def test_a_gpu_refuses_the_kind_that_it_lacks():
-    own, other = (FP8_TYPES, FNUZ_TYPES) if fp8.e4m3("cuda") == E4M3 else (FNUZ_TYPES, FP8_TYPES)
+    own, other = (OCP_TYPES, FNUZ_TYPES) if fp8.e4m3("cuda") == OCP_TYPES[0] else (FNUZ_TYPES, OCP_TYPES)
     case = exact_case("cuda", "row", 5, 24, 32, own)
     boundary = make_case("cuda", 5, 1024)
     out = boundary.run(quant="1x128")

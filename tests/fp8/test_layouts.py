@@ -8,6 +8,7 @@ from mhc.gpu import launches_of
 from sennit import fp8
 
 from .cases import (
+    E4M3,
     Case,
     assert_equal,
     assert_exact,
@@ -66,7 +67,7 @@ def test_a_bias_may_be_a_row(device):
     assert_exact(case.replace(bias=case.bias[None]))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=["bf16", "e4m3"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3], ids=["bf16", "e4m3"])
 @pytest.mark.parametrize("shape", [(9, 136), (131, 136), (131, 133)], ids=str)
 def test_out_in_any_layout_and_nothing_around_it_is_written(device, shape, dtype):
     (m, n), case = shape, exact_case(device, "block", *shape, 272)

@@ -11,6 +11,7 @@ from sennit import fp8
 
 from .cases import (
     E4M3,
+    E4M3_MAX,
     E5M2,
     FP8_TYPES,
     OUT_TYPES,
@@ -39,7 +40,7 @@ BOTH = (False, True)
 def assert_accurate(case):
     values = case.values()
     for dtype, bound in BOUNDS.items():
-        scale = (448 / values.abs().max()).float() if dtype == E4M3 else None
+        scale = (E4M3_MAX / values.abs().max()).float() if dtype == E4M3 else None
         scaled = case.replace(scale_result=scale)
         assert l2_error(scaled.run(dtype), scaled.scaled(values)) <= bound, f"{case} to {dtype}"
     assert l2_error(case.run(use_fast_accum=True), values) <= FAST_BOUND, str(case)
@@ -184,7 +185,7 @@ def test_every_bf16_result_is_cast_as_pytorch_casts_it(device, dtype, k):
 @pytest.mark.parametrize("m", [5, 200])
 def test_a_nan_reaches_its_row_and_amax(device, recipe, m):
     case = exact_case(device, recipe, m, 136, 272, (E5M2, E4M3))
-    case.a.view(torch.uint8)[3, 140] = 0x7F
+    case.a.view(torch.uint8)[3, 140] = torch.tensor(torch.nan).to(E5M2).view(torch.uint8)
     amax = torch.zeros(1, device=device)
     result = case.run(amax_out=amax)
     assert_equal(result.isnan(), (torch.arange(m, device=device) == 3)[:, None].expand(m, 136))

@@ -12,6 +12,7 @@ from sennit import fp8
 
 from .cases import (
     E4M3,
+    E4M3_MAX,
     FP8_TYPES,
     WIDE_TYPES,
     activations,
@@ -106,8 +107,8 @@ def test_leading_dimensions(device, block):
 
 
 def test_one_value(device):
-    q, scale = fp8.quantize(torch.tensor(-896.0, device=device), None)
-    assert (q.shape, q.item(), scale.shape, scale.item()) == ((), -448, (), 2)
+    q, scale = fp8.quantize(torch.tensor(-2 * E4M3_MAX, device=device), None, dtype=E4M3)
+    assert (q.shape, q.item(), scale.shape, scale.item()) == ((), -E4M3_MAX, (), 2)
 
 
 @each_block
@@ -132,7 +133,12 @@ def test_it_gives_what_the_boundary_gives(device, tokens, quant, block, scale_fo
 def test_the_defaults(device):
     x = activations(device, 5, 300)
     q, scale = fp8.quantize(x)
-    assert (q.dtype, scale.dtype, scale.shape, scale.stride()) == (E4M3, torch.float32, (5, 3), (1, 8))
+    assert (q.dtype, scale.dtype, scale.shape, scale.stride()) == (
+        fp8.e4m3(device),
+        torch.float32,
+        (5, 3),
+        (1, 8),
+    )
 
 
 @pytest.mark.gpu

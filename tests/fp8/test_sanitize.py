@@ -29,7 +29,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
 def test_row_scales_whose_last_tile_is_short():
     m, n, k = 8352, 1536, 4096
-    a, b = (torch.full((rows, k), 0x38, dtype=torch.uint8).view(E4M3) for rows in (m, n))  # ones
+    a, b = (torch.ones(rows, k).to(E4M3) for rows in (m, n))
     scales = exact_case("cpu", "row", m, n, 0)
     result = fp8.scaled_mm(a.cuda(), b.cuda().t(), scales.scale_a.cuda(), scales.scale_b.cuda())
     assert_equal(result.cpu(), (k * scales.scale_a * scales.scale_b).bfloat16())

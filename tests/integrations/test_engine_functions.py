@@ -8,6 +8,7 @@ import torch
 from mhc import reference
 from mhc.cases import bits
 from mhc.checks import assert_close_in_l2, assert_mix_close
+from sennit import fp8
 from sennit.integrations import sglang, vllm
 
 from . import calls
@@ -99,7 +100,7 @@ def mega(case, **outputs):
 @pytest.mark.parametrize("cast", [None, "gemm", "moe"])
 def test_mega_boundary(device, cast):
     case = small_case(device, shifted=True, numbers=calls.MODEL_NUMBERS)
-    y_fp8 = torch.zeros(5, 1024, device=device).to(torch.float8_e4m3fn)
+    y_fp8 = torch.zeros(5, 1024, device=device).to(fp8.e4m3(device))
     by_row = torch.zeros(5, 8, dtype=torch.int32, device=device)
     by_column = torch.zeros(8, 128, dtype=torch.int32, device=device).T
     outputs = {
@@ -111,7 +112,7 @@ def test_mega_boundary(device, cast):
     assert pre.shape == post.shape == (5, 4)
     check(case, "post_pre", residual, post[..., None], comb, y, pre)
     if cast:
-        values, scales = reference.cast_to_fp8(y, "1x32")
+        values, scales = reference.cast_to_fp8(y, "1x32", fp8.e4m3(y.device))
         assert torch.equal(bits(y_fp8), bits(values))
         rows = [reference.shared_row(token, 16) if cast == "moe" else token for token in range(5)]
         assert torch.equal(by_column[rows], reference.pack_scales(scales))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sennit import fp8
 from sennit.compat.deep_gemm import mega_mhc
 
 from . import reference
@@ -65,7 +66,7 @@ def moe_outputs(case, block_m):
     tokens, hidden = case.x.shape
     buffer = padded(case, hidden // 128, reference.shared_row(-(-tokens // block_m) * block_m, block_m) + 4).T
     return buffer, {
-        "y_fp8": Result(y_fp8=torch.empty_like(case.x, dtype=torch.float8_e4m3fn)).poison().y_fp8,
+        "y_fp8": Result(y_fp8=torch.empty_like(case.x, dtype=fp8.e4m3(case.x.device))).poison().y_fp8,
         "y_routed_sf": padded(case, tokens, hidden // 128),
         "y_shared_sf": buffer[:tokens],
         "shared_sf_block_m": block_m,
@@ -73,7 +74,7 @@ def moe_outputs(case, block_m):
 
 
 def assert_bytes_and_get_scales(y_fp8, y):
-    values, scales = reference.cast_to_fp8(y, "1x32")
+    values, scales = reference.cast_to_fp8(y, "1x32", fp8.e4m3(y.device))
     assert_same_bits(Result(y_fp8=y_fp8), Result(y_fp8=values))
     return reference.pack_scales(scales)
 
@@ -97,7 +98,7 @@ def test_gemm_scales(device, tokens, hidden, spare, shifted):
     case = make_case(device, tokens, hidden, shifted=shifted)
     arguments = arguments_for(case)
     buffer = padded(case, hidden // 128, -(-tokens // 4) * 4 + spare).T
-    y_fp8 = torch.empty_like(case.x, dtype=torch.float8_e4m3fn)
+    y_fp8 = torch.empty_like(case.x, dtype=fp8.e4m3(case.x.device))
     mega_mhc(*arguments.values(), y_fp8, buffer[:tokens])
     assert torch.equal(arguments["y_bf16"], case.run().y)
     assert torch.equal(buffer[:tokens], assert_bytes_and_get_scales(y_fp8, arguments["y_bf16"]))

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from sennit import fp8
+
 from .cases import BOUNDARY_OPS, Result, bits, each_dtype, each_form, each_tier, make_case, sm_count
 from .checks import assert_fp8_is_cast_of_y, assert_same_bits
 
@@ -79,9 +81,11 @@ def test_every_finite_bf16_value(device, hidden, quant):
 def test_ties_and_subnormals_at_a_scale_of_one(device, hidden, quant):
     values = torch.arange(0x3A00, 0x43E1).short().view(torch.bfloat16)  # 2^-11 to 448
     values = torch.cat([values, -values, values.new_zeros(-2 * len(values) % hidden)]).view(-1, hidden)
-    values[:, ::32] = 448
+    dtype = fp8.e4m3(device)
+    largest = torch.finfo(dtype).max
+    values.clamp_(-largest, largest)[:, ::32] = largest
     result = cast_of(values.to(device), quant)
-    assert torch.equal(result.y_fp8.cpu().float(), values.to(torch.float8_e4m3fn).float())
+    assert torch.equal(result.y_fp8.cpu().float(), values.to(dtype).float())
     assert_fp8_is_cast_of_y(result, quant)
 
 
@@ -93,6 +97,6 @@ def test_a_nan_becomes_a_nan_byte_and_spares_its_group(device, hidden, quant):
     expected = cast_of(values, quant)
     values[1, 70] = float("nan")
     result = cast_of(values, quant)
-    assert bits(result.y_fp8)[1, 70] & 0x7F == 0x7F
+    assert result.y_fp8[1, 70].float().isnan()
     bits(result.y_fp8)[1, 70] = bits(expected.y_fp8)[1, 70]
     assert_same_bits(Result(*result[5:]), Result(*expected[5:]))
