@@ -10,6 +10,8 @@ namespace sennit::binding::fp8 {
 namespace {
 
 constexpr size_t kMostProducts = SENNIT_FP8_MAX_PRODUCTS;
+constexpr int64_t kFastAccum = 1;  // bits of `flags`
+constexpr int64_t kBatchInvariant = 2;
 
 struct Names {
   std::string b, scale_b, bias, scale_result, out;
@@ -81,16 +83,16 @@ void prepare_scales(const DLTensor& a, Shared& shared, Product& product, const N
   supply_absent_scale(a, shared, product, names);
 }
 
-const int32_t* fast_accum(int64_t flags) {
-  static constexpr int32_t kOn = 1;
-  if (flags == 0 || flags == kOn) return flags == kOn ? &kOn : nullptr;
-  fail(SENNIT_INVALID_VALUE, "flags: expected 0, or 1 for fast accumulation, got {}", flags);
-}
-
 template <class Args>
 void pass_shared(const Shared& shared, void* stream, Staging& staging, Args& args) {
+  static constexpr int32_t kOn = 1;
+  if ((shared.flags & ~(kFastAccum | kBatchInvariant)) != 0) {
+    fail(SENNIT_INVALID_VALUE,
+         "flags: expected a sum of 1 for fast accumulation and 2 for batch invariance, got {}", shared.flags);
+  }
   args.stream = stream;
-  args.use_fast_accum = fast_accum(shared.flags);
+  args.use_fast_accum = (shared.flags & kFastAccum) != 0 ? &kOn : nullptr;
+  args.batch_invariant = (shared.flags & kBatchInvariant) != 0 ? &kOn : nullptr;
   args.a = staging.input("a", shared.a, Form::kRows);
   args.scale_a = staging.input("scale_a", shared.scale_a, Form::kStrided);
 }

@@ -14,7 +14,7 @@ SCALED_MM_OUT: _ops.Op = torch.ops.sennit.sennit_fp8_scaled_mm_out.default
 SCALED_MM_LIST_OUT: _ops.Op = torch.ops.sennit.sennit_fp8_scaled_mm_list_out.default
 
 UE8M0 = 1  # a bit of the cast's `flags`
-FAST_ACCUM = 1  # a bit of the products' `flags`
+FAST_ACCUM, BATCH_INVARIANT = 1, 2  # bits of the products' `flags`
 ALL = -1  # in a block: the whole dimension
 
 FP8_TYPES = (*_fp8_types.OCP, *_fp8_types.FNUZ)

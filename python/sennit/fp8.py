@@ -66,6 +66,7 @@ def scaled_mm(
     *,
     amax_out: Tensor | None = None,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Returns `((a * scale_a) @ (b * scale_b) + bias) * scale_result`.
 
@@ -83,10 +84,12 @@ def scaled_mm(
         use_fast_accum: lets sums stay in the tensor cores' narrower accumulators for all of K.
         amax_out: one fp32 value, set to the result's largest magnitude before `scale_result`.
         out: the [M, N] tensor to fill, which may not overlap another argument.
+        batch_invariant: gives a row the same bits whatever M is and wherever it sits. On Hopper that
+            costs time where M and N are both small; elsewhere it always holds.
     """
     _check_dtype("out_dtype", out_dtype, _fp8_ops.OUT_TYPES)
     inputs = (a, b, scale_a, scale_b, bias, scale_result)
-    flags = _flags(use_fast_accum)
+    flags = _flags(use_fast_accum, batch_invariant)
     if out is None and amax_out is None:
         product: Tensor = _ops.call(_fp8_ops.SCALED_MM, (*inputs, out_dtype, flags))
         return product
@@ -108,6 +111,8 @@ def scaled_mm_list(
     scale_result: Sequence[Tensor | None] | None = None,
     out_dtype: torch.dtype | Sequence[torch.dtype | None] | None = None,
     use_fast_accum: bool = False,
+    *,
+    batch_invariant: bool = False,
 ) -> list[Tensor]:
     """Up to 16 products that share `a`, as Q, K and V do. Each has the bits that `scaled_mm` gives it.
 
@@ -125,7 +130,8 @@ def scaled_mm_list(
         _check_dtype("out_dtype", dtype, _fp8_ops.OUT_TYPES)
     outs = [_fp8_ops.allocate_result(a, weight, dtype) for weight, dtype in zip(weights, dtypes, strict=True)]
 
-    arguments = (a, weights, scale_a, scales, biases, result_scales, _flags(use_fast_accum), outs)
+    flags = _flags(use_fast_accum, batch_invariant)
+    arguments = (a, weights, scale_a, scales, biases, result_scales, flags, outs)
     inputs = (a, *weights, scale_a, *scales, *biases, *result_scales)
     sources = [value for value in inputs if isinstance(value, Tensor) and value.requires_grad]
     if sources and torch.is_grad_enabled():
@@ -151,10 +157,12 @@ def _check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> No
         raise TypeError(f"{name}: expected {' or '.join(map(str, allowed))}, got {dtype!r}")
 
 
-def _flags(use_fast_accum: object) -> int:
-    if not isinstance(use_fast_accum, bool):
-        raise TypeError(f"use_fast_accum: expected True or False, got {type(use_fast_accum).__name__}")
-    return _fp8_ops.FAST_ACCUM if use_fast_accum else 0
+def _flags(use_fast_accum: object, batch_invariant: object) -> int:
+    for name, value in (("use_fast_accum", use_fast_accum), ("batch_invariant", batch_invariant)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name}: expected True or False, got {type(value).__name__}")
+    fast = _fp8_ops.FAST_ACCUM if use_fast_accum else 0
+    return fast | (_fp8_ops.BATCH_INVARIANT if batch_invariant else 0)
 
 
 def _expect_list(name: str, values: object, count: int | None = None) -> Sequence[object]:

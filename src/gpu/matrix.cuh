@@ -53,7 +53,7 @@ struct Tile {
 };
 
 template <class T>
-concept Half = std::is_same_v<T, bf16> || std::is_same_v<T, fp16>;
+concept Half = kSame<T, bf16> || kSame<T, fp16>;
 
 #ifdef SENNIT_MATRIX_MMA
 
@@ -67,8 +67,8 @@ SENNIT_DEVICE void multiply_add(Tile& sums, const Operand& a, const Operand& b) 
       float four[4];
       SENNIT_UNROLL
       for (int i = 0; i < 4; ++i) four[i] = sums.values[4 * half + i];
-      if constexpr (std::is_same_v<T, bf16>) mma_bf16(four, rows, b.pieces[half][k], b.pieces[half][k + 1]);
-      if constexpr (std::is_same_v<T, fp16>) mma_fp16(four, rows, b.pieces[half][k], b.pieces[half][k + 1]);
+      if constexpr (kSame<T, bf16>) mma_bf16(four, rows, b.pieces[half][k], b.pieces[half][k + 1]);
+      if constexpr (kSame<T, fp16>) mma_fp16(four, rows, b.pieces[half][k], b.pieces[half][k + 1]);
       SENNIT_UNROLL
       for (int i = 0; i < 4; ++i) sums.values[4 * half + i] = four[i];
     }
@@ -83,10 +83,10 @@ using Registers __attribute__((vector_size(sizeof(T) * kCount))) = T;
 
 template <Half T>
 SENNIT_DEVICE void multiply_add(Tile& sums, const Operand& a, const Operand& b) {
-  constexpr bool kBFloat16 = std::is_same_v<T, bf16>;
+  constexpr bool kBFloat16 = kSame<T, bf16>;
   auto c = bits_as<Registers<float, Tile::kValues> >(sums);
 #if defined(SENNIT_MATRIX_WMMA) || defined(__gfx950__)
-  using Line = Registers<std::conditional_t<kBFloat16, __bf16, _Float16>, 8 * Operand::kPieces>;
+  using Line = Registers<T, 8 * Operand::kPieces>;
   const auto x = bits_as<Line>(a);
   const auto y = bits_as<Line>(b);
 #ifdef SENNIT_MATRIX_WMMA
@@ -99,13 +99,14 @@ SENNIT_DEVICE void multiply_add(Tile& sums, const Operand& a, const Operand& b) 
   if constexpr (!kBFloat16) c = __builtin_amdgcn_mfma_f32_16x16x32_f16(x, y, c, 0, 0, 0);
 #endif
 #else
-  using Line = Registers<std::conditional_t<kBFloat16, int16_t, _Float16>, 4>;
+  const auto x = bits_as<Vector<Registers<int16_t, 4>, 2> >(a);
+  const auto y = bits_as<Vector<Registers<int16_t, 4>, 2> >(b);
   SENNIT_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const auto x = bits_as<Line>(bits_as<Vector<uint64_t, 2> >(a)[half]);
-    const auto y = bits_as<Line>(bits_as<Vector<uint64_t, 2> >(b)[half]);
-    if constexpr (kBFloat16) c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(x, y, c, 0, 0, 0);
-    if constexpr (!kBFloat16) c = __builtin_amdgcn_mfma_f32_16x16x16f16(x, y, c, 0, 0, 0);
+  for (int i = 0; i < 2; ++i) {
+    using Line = Registers<fp16, 4>;
+    if constexpr (kBFloat16) c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(x[i], y[i], c, 0, 0, 0);
+    if constexpr (!kBFloat16)
+      c = __builtin_amdgcn_mfma_f32_16x16x16f16(bits_as<Line>(x[i]), bits_as<Line>(y[i]), c, 0, 0, 0);
   }
 #endif
   sums = bits_as<Tile>(c);

@@ -10,6 +10,7 @@ from fp8.cases import (
     activations,
     assert_cast_is_right,
     assert_exact,
+    assert_same_bits,
     each_recipe,
     every_value,
     exact_case,
@@ -18,6 +19,7 @@ from fp8.cases import (
 )
 from fp8.kernels import CAST, PRODUCT
 from fp8.test_product import BOUNDS
+from sennit import pack
 
 BLOCKS = (None, (1, None), (1, 32), (1, 128), (128, 128))
 
@@ -61,3 +63,11 @@ def test_a_product_of_a_model_s_values(card, recipe):
     case = random_case("cpu", recipe, 40, 136, 2048, card.fp8_types[:1] * 2)
     for dtype in WIDE_TYPES:
         assert l2_error(case.run(dtype), case.values()) <= BOUNDS[dtype]
+
+
+def test_both_tiles_give_a_row_the_same_bits(card):
+    case = random_case("cpu", "block", 20, 24, 1296, card.fp8_types[:1] * 2)
+    whole, rows = case.run(torch.float32), case.replace(a=case.a[17:], scale_a=case.scale_a[17:])
+    with pack.force(PRODUCT, pack.last_kernel().replace("16x16", "128x128")):
+        assert_same_bits(rows.run(torch.float32), whole[17:])
+    assert card.launched[-1] != card.launched[-2]

@@ -14,7 +14,7 @@ def each_kernel(op):
 
 
 def check_with(op, kernel, checks):
-    """Makes each of `checks` that the kernel can serve. On Hopper every kernel must serve some."""
+    """Makes each of `checks` that the kernel can serve. On Hopper all but AMD's must serve some."""
     served, refusal = 0, None
     with pack.force(op, kernel):
         for check in checks:
@@ -27,6 +27,7 @@ def check_with(op, kernel, checks):
             else:
                 assert pack.last_kernel() == kernel
                 served += 1
-    if not served and torch.cuda.get_device_capability() != (9, 0):
+    is_hopper = torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+    if not served and (not is_hopper or "is only for amd" in refusal):
         pytest.skip(refusal)
     assert served, refusal

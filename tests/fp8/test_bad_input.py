@@ -124,8 +124,10 @@ def test_tensors_on_two_devices(other, name):
 
 def test_unknown_flags_are_refused():
     case = exact_case("cpu", "row", 5, 16, 16)
-    with raises(RuntimeError, "flags: expected 0, or 1 for fast accumulation, got 2"):
-        torch.ops.sennit.sennit_fp8_scaled_mm(*case.arguments, None, 2)
+    with raises(
+        RuntimeError, "flags: expected a sum of 1 for fast accumulation and 2 for batch invariance, got 4"
+    ):
+        torch.ops.sennit.sennit_fp8_scaled_mm(*case.arguments, None, 4)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
-from sennit import fp8
+from sennit import fp8, pack
 from sennit.bench import fp8_pair, fp8_peers, fp8_problem, machine, report, timer
 from sennit.bench.contest import Contest, Prepare
 from sennit.bench.fp8_problem import Operands, Problem
@@ -28,6 +28,7 @@ _TITLES = {
 
 _CPU_TOKENS = (1, 16, 128)
 _CPU_WEIGHTS = fp8_problem.WEIGHTS[:2]
+_MOST_SMALL_TOKENS = 32  # as in the rule for the portable product's small tile
 _CAST_SHAPE = (4096, 7168)
 _CAST_BLOCKS: tuple[fp8.Block, ...] = ((1, 128), (1, 32), (128, 128), (1, None), None)
 _CAST_TOLERANCES = {"q": 4e-2}
@@ -85,11 +86,27 @@ def _rows(args: argparse.Namespace, here: Machine, part: str, peers: Sequence[st
         floor = max(here.floor(problem.bytes_moved), operations_floor)
         if part == "pair":
             floor += here.floor(fp8_pair.boundary_of(problem).bytes_moved - problem.m * problem.k)  # y is FP8
-        results = (fp8_pair.measure if part == "pair" else _measure_product)(problem, here, peers)
+            results = fp8_pair.measure(problem, here, peers)
+        else:
+            results = _measure_product(problem, here, peers, args.variants)
         yield Row({"M": problem.m, "N": problem.n, "K": problem.k}, floor, results)
 
 
-def _measure_product(problem: Problem, here: Machine, peers: Sequence[str]) -> dict[str, Result]:
+def _prepare_variant(variant: str, problem: Problem) -> tuple[fp8_peers.Function, str | None]:
+    if variant == "batch-invariant":
+        return lambda operands: fp8.scaled_mm(*operands, batch_invariant=True), None
+    kernel = "fp8_portable_128x128" if problem.m > _MOST_SMALL_TOKENS else "fp8_portable_16x16"
+
+    def portable(operands: Operands) -> Tensor:
+        with pack.force("fp8.scaled_mm", kernel):
+            return fp8.scaled_mm(*operands)
+
+    return portable, kernel
+
+
+def _measure_product(
+    problem: Problem, here: Machine, peers: Sequence[str], variants: Sequence[str]
+) -> dict[str, Result]:
     device = torch.device(here.device)
     copies = problem.copies(device)
     expected = fp8_problem.exact(copies[0], problem.recipe)
@@ -103,6 +120,8 @@ def _measure_product(problem: Problem, here: Machine, peers: Sequence[str]) -> d
     briefly = functools.partial(contest.time, seconds=0)
     for peer in fp8_peers.serving(problem.recipe, peers):
         contenders[fp8_peers.TITLES[peer]] = functools.partial(fp8_peers.prepare, peer, briefly)
+    for variant in variants:
+        contenders[variant] = functools.partial(_prepare_variant, variant, problem)
     return contest.enter_all(contenders, tolerances)
 
 

@@ -41,6 +41,13 @@ def register(subparsers: Any) -> None:
     fp8 = parser.add_argument_group("fp8", "--tokens gives M and --hidden K; eager is torch._scaled_mm.")
     fp8.add_argument("--outputs", type=_sizes(16), metavar="N,N", help="default: a model's projections")
     fp8.add_argument("--part", nargs="+", choices=("tensor", "row", "block", "quantize", "pair"))
+    fp8.add_argument(
+        "--variants",
+        nargs="+",
+        choices=("portable", "batch-invariant"),
+        default=(),
+        help="time these forms of Sennit's product beside it",
+    )
     comm = parser.add_argument_group(
         "comm", "Run it under torchrun, or give --ranks. post_pre takes mhc's too."
     )

@@ -9,6 +9,7 @@
 #include "gpu/fp8.cuh"
 #include "gpu/memory.cuh"
 #include "ops/fp8/cast_params.h"
+#include "ops/fp8/ragged.cuh"
 #ifdef SENNIT_HOPPER
 #include "gpu/sync.cuh"
 #endif
@@ -21,12 +22,6 @@ constexpr bool kRagged = false;
 constexpr bool kRagged = true;
 #endif
 
-// A run at the end of a row, or in a row that is not aligned.
-__device__ __noinline__ void copy_ragged(void* to, const void* from, int bytes) {
-  SENNIT_NO_UNROLL
-  for (int i = 0; i < bytes; ++i) static_cast<uint8_t*>(to)[i] = static_cast<const uint8_t*>(from)[i];
-}
-
 // Up to 16 values, and zeros after them.
 template <class T>
 class Run {
@@ -37,13 +32,10 @@ class Run {
     count_ = left <= 0 ? 0 : kRagged && left < kRun ? static_cast<int>(left) : kRun;
     const T* x = static_cast<const T*>(p.x) + first;
     SENNIT_UNROLL
-    for (int i = 0; i < kWords; ++i)
-      words_[i] = bits_as<gpu::Words>(is_whole() ? reinterpret_cast<const uint4*>(x)[i] : uint4{});
+    for (int i = 0; i < kWords; ++i) words_[i] = is_whole() ? gpu::load(x + i * kPerWord) : gpu::Words{};
     if (!kRagged || is_whole() || is_empty()) return;
-    gpu::Words some[kWords] = {};
-    copy_ragged(some, x, count_ * sizeof(T));
-    SENNIT_UNROLL
-    for (int i = 0; i < kWords; ++i) words_[i] = some[i];
+    if constexpr (sizeof(T) == 2) load_ragged<uint16_t>(x, count_, words_);
+    if constexpr (sizeof(T) == 4) load_ragged<uint32_t>(x, count_, words_);
   }
 
   [[nodiscard]] SENNIT_DEVICE bool is_empty() const { return count_ == 0; }
@@ -58,9 +50,7 @@ class Run {
   SENNIT_DEVICE void store(const QuantizeParams& p, float factor) const {
     const gpu::Words bytes = is_e4m3(p.q_type) ? cast<gpu::kE4m3>(factor) : cast<gpu::kE5m2>(factor);
     if (is_whole()) return gpu::store(p.q + first_, bytes);
-    if (!kRagged || is_empty()) return;
-    const gpu::Words some = bytes;
-    copy_ragged(p.q + first_, &some, count_);
+    if constexpr (kRagged) store_ragged(p.q + first_, count_, bytes);
   }
 
  private:

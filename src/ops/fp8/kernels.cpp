@@ -16,7 +16,7 @@ using pack::KernelSpec;
 using pack::Shape;
 
 enum CastColumn : size_t { kType, kBlock, kColumns, kRows };
-enum ProductColumn : size_t { kRecipe, kN, kK, kM };
+enum ProductColumn : size_t { kRecipe, kN, kK, kM, kBatchInvariant };
 
 template <int kOwn>
 bool accepts_cast(const KernelSpec& kernel, const Shape& shape) {
@@ -51,7 +51,9 @@ bool is_cheapest(const KernelSpec& kernel, const Shape& shape, int sm_count) {
   thread_local std::pair<Shape, int> asked;
   thread_local size_t answer = 0;
   if (const std::pair question{shape, sm_count}; question != asked) {
-    answer = sm90::cheapest_tiling({.m = shape[kM], .n = shape[kN], .k = shape[kK]}, sm_count);
+    answer = sm90::cheapest_tiling(
+        {.m = shape[kM], .n = shape[kN], .k = shape[kK], .batch_invariant = shape[kBatchInvariant] != 0},
+        sm_count);
     asked = question;
   }
   return static_cast<size_t>(kernel.variant) == answer;
@@ -81,19 +83,39 @@ KernelSpec sm90_product(size_t index) {
 }
 
 bool fills_half_the_card(const KernelSpec& /*kernel*/, const Shape& shape, int sm_count) {
-  constexpr int64_t kSide = portable::kLarge.rows();
+  constexpr int64_t kSide = portable::kLargeSide;
   return shape[kM] > kSide / 4 && 2 * ceil_div(shape[kM], kSide) * ceil_div(shape[kN], kSide) >= sm_count;
 }
 
-KernelSpec portable_product(bool large) {
-  return {.name = large ? "fp8_portable_128x128" : "fp8_portable_16x16",
-          .source = "ops/fp8/portable.cu",
-          .features = {"mma_bf16"},
-          .targets = {"nvidia"},
-          .threads = portable::kWarps * 32,
-          .variant = large ? kPortableLarge : kPortableSmall,
-          .suits = large ? fills_half_the_card : always,
-          .rule = large ? "M is over 32, and there is a tile for half of the SMs" : "any shape"};
+// The builds of portable.cu, the best for a target first. Each has a large tile and a small one.
+void add_portable_products(std::vector<KernelSpec>& kernels) {
+  const auto add = [&](std::string_view suffix, unsigned threads, KernelSpec kernel) {
+    const std::string large = fmt::format("fp8_portable_128x128{}", suffix);
+    const std::string small = fmt::format("fp8_portable_16x16{}", suffix);
+    kernel.source = "ops/fp8/portable.cu";
+    kernel.defines.insert(kernel.defines.end(), {fmt::format("SENNIT_THREADS={}", threads),
+                                                 "SENNIT_LARGE=" + large, "SENNIT_SMALL=" + small});
+    for (const bool is_large : {true, false}) {
+      kernel.name = is_large ? large : small;
+      kernel.threads = is_large ? threads : portable::kSmallThreads;
+      kernel.shared_bytes = is_large ? portable::kLargeSharedBytes : 0;
+      kernel.variant = is_large ? kPortableLarge : kPortableSmall;
+      kernel.suits = is_large ? fills_half_the_card : always;
+      kernel.rule = is_large ? "M is over 32, and there is a tile for half of the SMs" : "any shape";
+      kernels.push_back(kernel);
+    }
+  };
+  const auto needing = [](std::vector<std::string> features, std::string vendor,
+                          std::vector<std::string> defines = {}) {
+    return KernelSpec{.name = {},
+                      .source = {},
+                      .defines = std::move(defines),
+                      .features = std::move(features),
+                      .targets = {std::move(vendor)}};
+  };
+  add("", 128, needing({"cp_async", "mma_fp8|mma_bf16"}, "nvidia"));
+  add("_k128", 256, needing({"wmma", "wmma_fp8_k128"}, "amd", {"SENNIT_WMMA_K128"}));
+  add("_amd", 256, needing({"fp8_convert", "mfma|mfma_fp8|mfma_scaled|wmma"}, "amd"));
 }
 
 pack::Dimension size(const char* name, int64_t least, bool batch = false) {
@@ -131,7 +153,7 @@ pack::OpSpec describe_product() {
                     .layout_headers = {"core/host_device.h", "core/tensor_map.h", "ops/fp8/params.h",
                                        "ops/fp8/portable_params.h", "ops/fp8/sm90_params.h"}};
   for (size_t index = 0; index < sm90::kTilings.size(); ++index) spec.kernels.push_back(sm90_product(index));
-  for (const bool large : {true, false}) spec.kernels.push_back(portable_product(large));
+  add_portable_products(spec.kernels);
   for (const int64_t k : {0, 100, 4096}) {
     for (const int64_t m : {1, 4096}) spec.probes.push_back({0, 4096, k, m});
   }

@@ -16,8 +16,9 @@ inline pack::Shape shape_of(const QuantizeParams& p) {
   return {static_cast<int64_t>(p.type), static_cast<int64_t>(p.block), p.columns, p.rows};
 }
 
+// Batch invariance is no dimension, so no tuned row, which might change the bits, matches such a call.
 inline pack::Shape shape_of(const ProductParams& p) {
-  return {static_cast<int64_t>(p.recipe), p.n, p.k, p.m};
+  return {static_cast<int64_t>(p.recipe), p.n, p.k, p.m, p.batch_invariant};
 }
 
 }  // namespace sennit::fp8

@@ -64,14 +64,15 @@ void GpuProduct::run() const {
   if (kernel_.spec == nullptr) return;
   const int variant = kernel_.spec->variant;
   if (variant < 0) {
-    const portable::Tiling& tiling = variant == kPortableLarge ? portable::kLarge : portable::kSmall;
-    const int64_t blocks = int64_t{ceil_div(p.m, tiling.rows())} * ceil_div(p.n, tiling.columns());
+    const int side = variant == kPortableLarge ? portable::kLargeSide : portable::kSmallSide;
+    const int64_t blocks = int64_t{ceil_div(p.m, side)} * ceil_div(p.n, side);
     return gpu_->launch(launch_of(kernel_, stream_, &p, blocks, false));
   }
   const sm90::Tiling& tiling = sm90::kTilings.at(variant).tiling;
   // A partition may be made of lone pairs of SMs, where a larger cluster would fail to launch.
   const int largest_cluster = sm_count_ < gpu_->properties().sm_count ? 2 : sm90::kMaxSplits;
-  const sm90::Grid grid = sm90::lay_out(tiling, {p.m, p.n, p.k}, sm_count_, largest_cluster);
+  const sm90::Grid grid =
+      sm90::lay_out(tiling, {p.m, p.n, p.k, p.batch_invariant != 0}, sm_count_, largest_cluster);
   const sm90::Arguments arguments = sm90::arguments(*gpu_, tiling, grid, p);
   // Only a kernel can be the other end of a programmatic launch, and the clearing of amax is none.
   device::Launch launch =

@@ -5,20 +5,11 @@
 
 namespace sennit::fp8::portable {
 
-inline constexpr int kWarps = 8;
+inline constexpr int kLargeSide = kScaleBlock;  // so a tile has one scale of b at each step
+inline constexpr int kLargeStages = 2;  // they fill gfx942's shared memory, and two blocks fit in an H100's
+inline constexpr int kLargeSharedBytes = kLargeStages * 2 * kLargeSide * kScaleBlock;
 
-struct Tiling {
-  int warp_rows;  // of a warp's tile; both are multiples of 16
-  int warp_columns;
-  int warps_down;
-  int warps_across;
-
-  [[nodiscard]] SENNIT_INLINE constexpr int rows() const { return warp_rows * warps_down; }
-  [[nodiscard]] SENNIT_INLINE constexpr int columns() const { return warp_columns * warps_across; }
-  [[nodiscard]] SENNIT_INLINE constexpr int splits() const { return kWarps / (warps_down * warps_across); }
-};
-
-inline constexpr Tiling kLarge{64, 32, 2, 4};
-inline constexpr Tiling kSmall{16, 16, 1, 1};
+inline constexpr int kSmallSide = 16;
+inline constexpr int kSmallThreads = 256;
 
 }  // namespace sennit::fp8::portable

@@ -47,7 +47,8 @@ Grid lay_out(const Tiling& tiling, const Problem& problem, int sm_count, int lar
       .clusters = 0};
   const int64_t tiles = grid.token_tiles * grid.weight_tiles;
   if (tiling.share == Share::kTile) {
-    const int64_t worthwhile = ceil_div<int64_t>(problem.k, kDepth) / kFewestSteps;
+    const int64_t worthwhile =
+        problem.batch_invariant ? 1 : ceil_div<int64_t>(problem.k, kDepth) / kFewestSteps;
     grid.splits = static_cast<int>(
         std::clamp<int64_t>(std::min(splits_that_fit(tiles, sm_count), worthwhile), 1, largest_cluster));
     grid.cluster = grid.splits;

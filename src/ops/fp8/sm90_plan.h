@@ -33,6 +33,7 @@ struct Problem {
   int64_t m;
   int64_t n;
   int64_t k;
+  bool batch_invariant = false;  // then K is not split, and every tiling gives the same bits
 };
 
 struct Grid {

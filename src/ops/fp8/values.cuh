@@ -3,6 +3,7 @@
 
 #include "gpu/fp8.cuh"
 #include "gpu/memory.cuh"
+#include "gpu/sync.cuh"
 #include "ops/fp8/params.h"
 
 namespace sennit::fp8 {
@@ -57,8 +58,8 @@ class ResultWriter {
   // The whole warp calls it. The bits of magnitudes sort as they do, NaN last, and a maximum has no order.
   SENNIT_DEVICE void publish_amax() const {
     if (p_.amax == nullptr) return;
-    const uint32_t bits = __reduce_max_sync(gpu::kAllLanes, amax_bits_);
-    if (gpu::lane() == 0) atomicMax(reinterpret_cast<uint32_t*>(p_.amax), bits);
+    const uint32_t bits = gpu::lanes_max_bits(amax_bits_);
+    if (gpu::lane() == 0) gpu::raise_to(*reinterpret_cast<uint32_t*>(p_.amax), bits);
   }
 
  private:

@@ -59,6 +59,37 @@ TEST(Fp8Api, FastAccumulationIsZeroOrOne) {
   expect_refused(p, "use_fast_accum: expected 0 or 1, got 2");
 }
 
+TEST(Fp8Api, BatchInvarianceIsZeroOrOneAndAnOlderStructLacksIt) {
+  Product p(2, 3, 4);
+  const int32_t two = 2;
+  p.args.batch_invariant = &two;
+  expect_refused(p, "batch_invariant: expected 0 or 1, got 2");
+  p.args.struct_size = offsetof(sennit_fp8_scaled_mm_args, batch_invariant);
+  EXPECT_EQ(sennit_fp8_scaled_mm(&p.args), SENNIT_OK) << sennit_last_error();
+}
+
+TEST(Fp8Api, OnlyGfx942AndTheCpuTakeFnuz) {
+  Product p(0, 3, 32);
+  p.args.amax_out = nullptr;
+  p.a.tensor.dtype = kE4m3Fnuz;
+  EXPECT_EQ(sennit_fp8_scaled_mm(&p.args), SENNIT_OK) << sennit_last_error();
+  const auto refusal_on = [&](DLDevice device) -> std::string {
+    p.a.tensor.device = device;
+    EXPECT_EQ(sennit_fp8_scaled_mm(&p.args), SENNIT_INVALID_TYPE);
+    return sennit_last_error();
+  };
+  // The double of the HIP library has a gfx942 and then a gfx950.
+  EXPECT_EQ(refusal_on({kDLCUDA, 0}),
+            "a: expected float8_e4m3fn, the kind of FP8 that cuda:0 has, got float8_e4m3fnuz");
+  EXPECT_EQ(refusal_on({kDLROCM, 1}),
+            "a: expected float8_e4m3fn, the kind of FP8 that rocm:1 has, got float8_e4m3fnuz");
+  p.a.tensor.dtype = kE5m2;
+  EXPECT_EQ(refusal_on({kDLROCM, 0}),
+            "a: expected float8_e5m2fnuz, the kind of FP8 that rocm:0 has, got float8_e5m2");
+  EXPECT_EQ(e4m3_of({kDLROCM, 0}).code, kDLFloat8_e4m3fnuz);
+  EXPECT_EQ(e4m3_of({kDLROCM, 1}).code, kDLFloat8_e4m3fn);
+}
+
 TEST(Fp8Api, AnEmptyResultNeedsNoGpu) {
   Product p(0, 3, 32);
   p.tensors.move_to_gpu();

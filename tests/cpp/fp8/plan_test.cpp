@@ -47,5 +47,12 @@ TEST(Fp8Plan, OneTokenSplitsKAndManyFillLargeTiles) {
   EXPECT_GE(prefill.tokens * prefill.weights, 128 * 128);
 }
 
+TEST(Fp8Plan, ABatchInvariantProductIsNeverSplit) {
+  for (const RatedTiling& rated : kTilings) {
+    for (const int64_t m : {1, 17, 129, 4096})
+      EXPECT_EQ(lay_out(rated.tiling, {m, 200, 16384, true}, 132).splits, 1);
+  }
+}
+
 }  // namespace
 }  // namespace sennit::fp8::sm90
