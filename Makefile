@@ -5,7 +5,7 @@ export SENNIT_TARGETS ?= native
 venv := $(CURDIR)/.venv/bin
 in_venv := PATH="$(venv):$$PATH"
 
-.PHONY: demo test test-emulated install wheel lint format clean
+.PHONY: demo test test-emulated report install wheel lint format clean
 
 demo: install
 	$(venv)/sennit demo
@@ -19,6 +19,10 @@ test:
 test-emulated:
 	SENNIT_TARGETS=gfx942,gfx950,gfx1250 $(PYTHON) scripts/bootstrap.py --install --group test
 	$(in_venv) python -m pytest tests/emulator $(PYTEST_ARGS)
+
+report:
+	$(PYTHON) scripts/bootstrap.py --install --group test
+	$(in_venv) scripts/gpu-report build/report
 
 install:
 	$(PYTHON) scripts/bootstrap.py --install
