@@ -4,7 +4,7 @@
  * rules fails, and hipGetErrorString says which. A launch must agree with its code object's own metadata.
  *
  * HIP_DOUBLE_CARDS lists its cards, by the names in machine.cpp. By default they are gfx942, gfx950, gfx1250,
- * gfx1250-strict and gfx1250-a0. HIP_DOUBLE_VERSION replaces what hipRuntimeGetVersion gives.
+ * gfx1250-strict, gfx1250-a0 and gfx90a. HIP_DOUBLE_VERSION replaces what hipRuntimeGetVersion gives.
  */
 #pragma once
 

@@ -30,7 +30,8 @@ std::vector<Model> chosen_models() {
       {"gfx1250-strict", "gfx1250-strict", 0xeb, 0, 32, 256, 8, 320 << 10, 100'000},
       // The same silicon, under a ROCm that does not tell it apart.
       {"gfx1250-a0", "gfx1250:xnack+", 0x49, 0, 32, 256, 8, 320 << 10, 0}};
-  std::istringstream names(setting("HIP_DOUBLE_CARDS", "gfx942,gfx950,gfx1250,gfx1250-strict,gfx1250-a0"));
+  std::istringstream names(
+      setting("HIP_DOUBLE_CARDS", "gfx942,gfx950,gfx1250,gfx1250-strict,gfx1250-a0,gfx90a"));
   std::vector<Model> chosen;
   for (std::string name; std::getline(names, name, ',');) {
     const auto found = std::ranges::find(known, name, &Model::name);

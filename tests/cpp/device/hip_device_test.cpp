@@ -28,13 +28,14 @@ TEST_F(HipDevice, DescribesTheExactTarget) {
   EXPECT_EQ(target_of(kStrict), "gfx1250-strict with 256");
   EXPECT_EQ(target_of(kStrictUnnamed), "gfx1250-strict:xnack+ with 256");
   EXPECT_EQ(gpu(kGfx950).properties().max_shared_bytes, 160 << 10);
+  EXPECT_EQ(gpu(kGfx90a).properties().clock_speed, 0.25);
   EXPECT_EQ(gpu(kStrictUnnamed).properties().clock_speed, 1);  // it reports no rate
   EXPECT_EQ(hip_double_live_objects(), before);
 
   int32_t count = 0;
   EXPECT_EQ(sennit_device_count(kDLROCM, &count), SENNIT_OK);
-  EXPECT_EQ(count, 5);
-  expect_failure(SENNIT_INVALID_VALUE, "rocm:5, but this process sees 5 ROCm", [] { gpu({kDLROCM, 5}); });
+  EXPECT_EQ(count, 6);
+  expect_failure(SENNIT_INVALID_VALUE, "rocm:6, but this process sees 6 ROCm", [] { gpu({kDLROCM, 6}); });
 }
 
 TEST_F(HipDevice, EachStreamHasItsOwnZeroedState) {
@@ -225,6 +226,10 @@ TEST_F(HipPartitions, MasksAreDisjointAndEvenAcrossChiplets) {
     EXPECT_EQ(gpu(device).sm_count(nullptr), cus);
     EXPECT_EQ(gpu(device).sm_count(bits_as<void*>(kLegacyStream)), cus);
   }
+}
+
+TEST_F(HipPartitions, OneChipletIsSplitToTheCu) {
+  EXPECT_EQ(Partition::split(kGfx90a, {21})[0].sm_count(), 21);
 }
 
 TEST_F(HipPartitions, AFailedSplitGrantsNothing) {

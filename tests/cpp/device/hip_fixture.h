@@ -15,6 +15,7 @@ inline constexpr DLDevice kGfx950{kDLROCM, 1};
 inline constexpr DLDevice kGfx1250{kDLROCM, 2};
 inline constexpr DLDevice kStrict{kDLROCM, 3};
 inline constexpr DLDevice kStrictUnnamed{kDLROCM, 4};
+inline constexpr DLDevice kGfx90a{kDLROCM, 5};
 
 class HipTest : public testing::Test {
  protected:

@@ -209,9 +209,10 @@ TEST_P(HipOps, EveryKernelOfEveryOpLaunches) {
     for (const pack::Shape& shape : spec.probes) {
       SCOPED_TRACE(spec.name + " " + pack::format_shape(spec, shape));
       launched_.clear();
-      ASSERT_NO_THROW(run(Op{index}, shape));
+      EXPECT_NO_THROW(run(Op{index}, shape));
       EXPECT_FALSE(launched_.empty());
     }
+    if (HasFailure()) continue;
     for (const pack::LoadedKernel& kernel : pack::load_all(catalog(), index, gpu_)) {
       launched_.clear();
       ASSERT_NO_THROW(force(Op{index}, *kernel.spec)) << kernel.spec->name;
@@ -256,6 +257,15 @@ TEST_P(HipOps, ALaunchThatDisagreesWithItsCodeObjectFails) {
   expect_failure(SENNIT_DEVICE_ERROR, "not built for", [&] { gpu(kStrict).load(object); });
   expect_failure(SENNIT_DEVICE_ERROR, "no kernel is called",
                  [&] { gpu_.kernel(gpu_.load(object), "none", 0); });
+}
+
+TEST_P(HipOps, TheStrictSteppingIsGivenNoOtherTargetsKernels) {
+  const pack::Installation installed(catalog(), pack::search_path());
+  if (installed.route(0, pack::parse_target("gfx1250-strict"))) GTEST_SKIP() << "a pack has its own";
+  for (const DLDevice device : {kStrict, kStrictUnnamed}) {
+    expect_failure(SENNIT_UNSUPPORTED, "--targets gfx1250-strict",
+                   [&] { Call(device, nullptr, Op::kMhcPostPre, kModel).run(); });
+  }
 }
 
 TEST_P(HipOps, AFailedLaunchIsAnErrorThatPasses) {
