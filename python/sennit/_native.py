@@ -14,7 +14,6 @@ PREFIX = Path(__file__).parent
 CPU = 1
 CUDA = 2
 ROCM = 10
-DRIVERS = {CUDA: "CUDA", ROCM: "HIP"}
 
 # DLDataTypeCode
 _E4M3_FNUZ = 11
@@ -50,7 +49,8 @@ class DeviceInfo(NamedTuple):
 
     @property
     def driver(self) -> str:
-        return f"{DRIVERS[gpu_type()]} {self.driver_version // 1000}.{self.driver_version % 1000 // 10}"
+        name = "HIP" if self.target.startswith("gfx") else "CUDA"
+        return f"{name} {self.driver_version // 1000}.{self.driver_version % 1000 // 10}"
 
 
 def library_path(name: str) -> Path:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from .double import ROOT, library_path
 
@@ -60,6 +61,18 @@ def test_an_old_hip_is_an_error_only_where_it_has_a_card():
 
 def test_a_hip_that_fails_to_start_says_why():
     assert cards(library_path(), HIP_DOUBLE_CARDS="abacus")[0].startswith("hipGetDeviceCount failed")
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available() or torch.version.hip is not None, reason="needs a PyTorch that sees no card"
+)
+def test_info_says_that_amds_cards_need_another_pytorch():
+    environment = {**os.environ, "ROCM_PATH": "", "LD_LIBRARY_PATH": str(library_path().parent)}
+    run = subprocess.run(
+        [sys.executable, "-m", "sennit", "info"], env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 1
+    assert "need a ROCm build of PyTorch" in run.stdout
 
 
 def header_folders():

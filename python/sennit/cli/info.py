@@ -62,8 +62,8 @@ def _collect() -> dict[str, Any]:
     devices: list[dict[str, Any]] = []
     with attempt("cpu"):
         devices.append({"device": "cpu", **_native.describe(_native.Device(_native.CPU, 0))._asdict()})
-    own = _native.gpu_type()
-    with attempt(f"the {_native.DRIVERS[own]} driver"):
+    with attempt("the GPU driver"):
+        own = _native.gpu_type()
         for index in range(_native.device_count(own)):
             info = _native.describe(_native.Device(own, index))
             versions["driver"] = info.driver
@@ -72,10 +72,8 @@ def _collect() -> dict[str, Any]:
                 problems.append(f"cuda:{index}: this build of PyTorch does not see it")
             with attempt(f"cuda:{index}"):
                 devices[-1]["kernel"] = pack.explain(pack.Call("mhc.post_pre", _PROBE, index))["kernel"]
-    if len(devices) < 2 and own == _native.CUDA:
-        with attempt("the HIP driver"):
-            if _native.device_count(_native.ROCM) > 0:
-                problems.append("this machine's GPUs are AMD's, which need a ROCm build of PyTorch")
+        if len(devices) < 2 and _native.device_count(_native.ROCM) > 0:
+            problems.append("this machine's GPUs are AMD's, which need a ROCm build of PyTorch")
 
     return {
         "versions": versions,
