@@ -8,7 +8,7 @@ OCP = (torch.float8_e4m3fn, torch.float8_e5m2)
 FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[no-untyped-call, untyped-decorator]
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _uses_fnuz(index: int | None) -> bool:
     index = torch.cuda.current_device() if index is None else index
     return _native.uses_fnuz(_native.Device(_native.ROCM, index))

@@ -12,9 +12,7 @@ namespace sennit::device::cuda {
 namespace {
 
 CUdeviceptr address_of(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
-uint8_t* pointer_to(CUdeviceptr address) {
-  return reinterpret_cast<uint8_t*>(address);
-}  // NOLINT(performance-no-int-to-ptr)
+uint8_t* pointer_to(CUdeviceptr address) { return bits_as<uint8_t*>(address); }
 
 class CudaDevice final : public Card {
  public:

@@ -3,6 +3,7 @@
 #include <bit>
 #include <list>
 
+#include "core/host_device.h"
 #include "core/status.h"
 #include "device/hip_partitioner.h"
 
@@ -28,10 +29,6 @@ class DeviceScope {
   int index_;
   int before_ = 0;
 };
-
-void* as_pointer(uintptr_t code) {
-  return reinterpret_cast<void*>(code);
-}  // NOLINT(performance-no-int-to-ptr)
 
 // The first silicon of gfx1250 lacks some of its instructions. Whether ROCm's name says so depends on its
 // version and environment, but the revision always does.
@@ -92,8 +89,8 @@ class HipDevice final : public Card {
     }
     const DeviceScope scope(hip_, index());
     size_t bytes = launch.params.bytes;
-    std::array<void*, 5> arguments{as_pointer(kArgumentBuffer), const_cast<void*>(launch.params.data),
-                                   as_pointer(kArgumentBytes), &bytes, as_pointer(kArgumentsEnd)};
+    std::array<void*, 5> arguments{bits_as<void*>(kArgumentBuffer), const_cast<void*>(launch.params.data),
+                                   bits_as<void*>(kArgumentBytes), &bytes, bits_as<void*>(kArgumentsEnd)};
     SENNIT_HIP(hip_, hipModuleLaunchKernel, launch.kernel, launch.blocks, 1, 1, launch.threads, 1, 1,
                launch.shared_bytes, launch.stream, nullptr, arguments.data());
   }
