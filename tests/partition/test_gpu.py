@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-from mhc.gpu import capture, mark_sms
+from mhc.gpu import capture, mark_sms, needs_cuda
 from sennit import partition
 from sennit.partition import _baton, _cublas, _streams
 
@@ -63,6 +63,7 @@ def test_every_kernel_of_a_routed_backward_is_on_the_partitions_stream(gpu_parts
 
 @pytest.mark.parametrize("retile", [True, False])
 def test_products_tile_for_the_innermost_partition_until_backward_leaves(retile, gpu_parts):
+    needs_cuda()
     seen = []
 
     def note(fails):
@@ -249,5 +250,7 @@ def test_a_wait_is_enough_and_is_needed(scenario, removal, gpu_parts):
 
     torch.cuda.empty_cache()  # leaves few free blocks to search
     assert all(map(is_right, range(3)))
+    if torch.version.hip:
+        return  # its partitions wait for the default stream anyway
     with removal:
         assert not all(map(is_right, range(3, 8)))
