@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from sennit import pack
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -69,3 +71,11 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w-]", "", text.lower().replace(" ", "-")) for text in headings]
+
+
+def test_the_support_table_covers_every_released_target():
+    section = (ROOT / "docs/amd.md").read_text("utf-8").partition("## Support")[2].partition("\n## ")[0]
+    heading, _, *rows = re.findall(r"^\|.*", section, re.M)
+    assert set(re.findall("`(.*?)`", heading)) == {each["target"] for each in pack.plan("release")["targets"]}
+    cells = {cell.strip() for row in rows for cell in row.split("|")[2:-1]}
+    assert cells == {"run on hardware", "run in emulation", "compiled only"}
