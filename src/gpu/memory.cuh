@@ -102,8 +102,11 @@ SENNIT_DEVICE CachePolicy evict_normal() {
   return policy;
 }
 
-// One 16-byte load.
-SENNIT_DEVICE Words load(const void* global) { return bits_as<Words>(*static_cast<const uint4*>(global)); }
+// One 16-byte load. `bits_as` of the memory itself would read it byte by byte.
+SENNIT_DEVICE Words load(const void* global) {
+  const uint4 words = *static_cast<const uint4*>(global);
+  return {words.x, words.y, words.z, words.w};
+}
 
 // Bypasses L1, so it sees what other blocks of this launch have published.
 SENNIT_DEVICE Words load_l2(const void* global, CachePolicy policy) {
