@@ -39,9 +39,7 @@ void cut_alike(Params& p, Algorithm algorithm) {
 // block two crossings, so it is as large as still fills a small partition.
 void cut_fused(Params& p, Algorithm algorithm) {
   constexpr uint32_t kFewBlocks = 16;
-  static_assert(kMaxChunks * kFusedSendDepth * kWorkers >= kInboxPackets / 2,
-                "no chunk may outgrow its limit");
-  const uint32_t most_packets = (algorithm == Algorithm::kPushOneShot ? kFusedSendDepth : 16) * kWorkers;
+  const uint32_t most_packets = (algorithm == Algorithm::kPushOneShot ? 2 : 16) * kWorkers;
   const uint32_t chunks = std::max(kFewBlocks, ceil_div(p.x.bytes, most_packets * kPacketBytes));
   cut(p, kPacketBytes, kWorkers, std::min(chunks, kMaxChunks));
 }

@@ -88,7 +88,6 @@ struct Params {
 };
 
 inline constexpr int kFusedStages = 3;
-inline constexpr int kFusedSendDepth = 2;  // the packets that a worker sends of a chunk, in one shot
 
 struct Sm90FusedParams {
   mhc::sm90::Arguments boundary;

@@ -59,7 +59,22 @@ class ReducedInput {
     __syncwarp();
   }
 
-  SENNIT_DEVICE void before_collapse() const { kTwoShot ? sum_chunks() : send_chunks(); }
+  SENNIT_DEVICE void before_collapse() const {
+    const auto get = [this](uint32_t packet) { return term(packet); };
+    turn_drawn().sync();
+    Turn turn = notes_.first;
+    for (int round = 0; turn.healthy && turn.ticket < p_.chunks; round ^= 1) {
+      Link link(p_.channel, turn.epoch, true);
+      const Range chunk = p_.chunk(turn.ticket);
+      send(link, chunk, get);
+      if (worker() == kWorkers - 1) notes_.later[round] = turnstile().draw();  // while the packets fly
+      __syncwarp();
+      if constexpr (kTwoShot) TwoShot(link, p_.owners).reduce<gpu::bf16, 4>(chunk, worker(), get);
+      __syncwarp();
+      sm90::collapse_barrier().sync();
+      turn = notes_.later[round];
+    }
+  }
 
   // Some block collapses the last token after all mixers have finished, so this covers their reads too.
   SENNIT_DEVICE void after_collapse() const {
@@ -121,68 +136,14 @@ class ReducedInput {
     return &own.inbox().data[(kTwoShot ? TwoShot(own, p_.owners).first_sum() : 0) + first_packet(element)];
   }
 
-  // Runs body(link, ticket, note_next) for each ticket that the block draws. The next is drawn meanwhile, and
-  // the body takes note of it once its own packets have left.
-  template <class Body>
-  SENNIT_DEVICE void for_each_ticket(Body body) const {
-    const bool draws = worker() == kWorkers - 1;
-    Turn turn = notes_.first;
-    for (int round = 0; turn.healthy && turn.ticket < p_.chunks; round ^= 1) {
-      Link link(p_.channel, turn.epoch, true);
-      const Receipt receipt = draws ? turnstile().draw() : Receipt{};
-      body(link, turn.ticket, [&] {
-        if (draws) notes_.later[round] = turnstile().turn_of(receipt);
-        __syncwarp();
-      });
-      sm90::collapse_barrier().sync();
-      turn = notes_.later[round];
-    }
-  }
-
-  SENNIT_DEVICE void sum_chunks() const {
-    const auto get = [this](uint32_t packet) { return term(packet); };
-    turn_drawn().sync();
-    for_each_ticket([&](Link& link, uint32_t ticket, auto note_next) {
-      TwoShot two_shot(link, p_.owners);
-      two_shot.scatter<8>(p_.chunk(ticket), worker(), get);
-      note_next();
-      two_shot.reduce<gpu::bf16, 4>(p_.chunk(ticket), worker(), get);
-      __syncwarp();
-    });
-  }
-
-  // Sending twice does no harm. So where x is small, a block first sends the chunk of its own index, which it
-  // can load with no ticket and ahead of the mixers' weights. Tickets still cover the blocks that are not
-  // resident.
-  SENNIT_DEVICE void send_chunks() const {
-    const Range guess = p_.chunks <= gridDim.x ? p_.chunk(blockIdx.x) : Range{};
-    const Terms terms = terms_of(guess);
-    turn_drawn().sync();
-    send(Link(p_.channel, notes_.first.epoch, notes_.first.healthy), guess, terms);
-    for_each_ticket([&](Link& link, uint32_t ticket, auto note_next) {
-      const Range chunk = p_.chunk(ticket);
-      send(link, chunk, terms_of(chunk));
-      note_next();
-    });
-  }
-
-  using Terms = gpu::Vector<Payload, kFusedSendDepth>;
-
-  SENNIT_DEVICE Terms terms_of(Range chunk) const {
-    Terms terms{};
-    SENNIT_UNROLL
-    for (int i = 0; i < kFusedSendDepth; ++i) {
-      const uint32_t packet = chunk.first + i * kWorkers + worker();
-      if (packet < chunk.last) terms[i] = term(packet);
-    }
-    return terms;
-  }
-
-  SENNIT_DEVICE void send(const Link& link, Range chunk, const Terms& terms) const {
-    SENNIT_UNROLL
-    for (int i = 0; i < kFusedSendDepth; ++i) {
-      const uint32_t packet = chunk.first + i * kWorkers + worker();
-      if (packet < chunk.last) link.send(link.inbox(peer()).data[packet], terms[i]);
+  template <class Get>
+  SENNIT_DEVICE void send(Link& link, Range chunk, Get get) const {
+    if constexpr (kTwoShot) {
+      TwoShot(link, p_.owners).scatter<8>(chunk, worker(), get);
+    } else {
+      Packet* inbox = link.inbox(peer()).data;
+      stream_units<8>(chunk, worker(), get,
+                      [&](uint32_t packet, const Payload& payload) { link.send(inbox[packet], payload); });
     }
   }
 

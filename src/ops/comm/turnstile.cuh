@@ -15,12 +15,6 @@ struct Turn {
   bool healthy;
 };
 
-// A draw's raw answer. The thread does not wait for it until `turn_of`, which must follow.
-struct Receipt {
-  uint64_t before;
-  uint32_t fault;
-};
-
 // From the low bits: tickets drawn, blocks inside, the last epoch, and the sum of the drawers' nonces.
 class Turnstile {
  public:
@@ -28,23 +22,9 @@ class Turnstile {
   SENNIT_DEVICE Turnstile(const Channel& channel, uint32_t tickets) : channel_(channel), tickets_(tickets) {}
 
   // One thread of each block enters once, may draw again, and leaves when the block has read all it will.
-  SENNIT_DEVICE Turn enter() const { return turn_of(pass(uint64_t{1} << kInside)); }
-  SENNIT_DEVICE Receipt draw() const { return pass(0); }
+  SENNIT_DEVICE Turn enter() const { return pass(uint64_t{1} << kInside); }
+  SENNIT_DEVICE Turn draw() const { return pass(0); }
   SENNIT_DEVICE void leave() const { gpu::add(word(), -(uint64_t{1} << kInside)); }
-
-  SENNIT_DEVICE Turn turn_of(const Receipt& receipt) const {
-    const auto [before, fault] = receipt;
-    const uint32_t ticket = before & kCountMask;
-    const auto last_epoch = static_cast<uint32_t>(before >> kEpoch);
-    const uint32_t epoch = last_epoch + 1;
-    if (ticket == tickets_ - 1) {
-      gpu::add(word(), ((uint64_t{epoch} - last_epoch) << kEpoch) - tickets_ * step());
-    }
-    const bool alone = ticket < tickets_ && before >> kNonces == ticket * step() >> kNonces &&
-                       (ticket != 0 || (before >> kInside & kCountMask) == 0);
-    if (!alone) raise_fault(channel_, Fault::kOverlap, 1U << channel_.rank);
-    return {ticket, epoch, alone && fault == 0};
-  }
 
  private:
   static constexpr uint32_t kInside = 10;
@@ -55,11 +35,20 @@ class Turnstile {
 
   SENNIT_DEVICE uint64_t& word() const { return channel_.windows[channel_.rank]->turnstile; }
 
-  SENNIT_DEVICE uint64_t step() const { return (uint64_t{channel_.nonce} << kNonces) + 1; }
-
-  SENNIT_DEVICE Receipt pass(uint64_t entry) const {
+  SENNIT_DEVICE Turn pass(uint64_t entry) const {
+    const uint64_t step = (uint64_t{channel_.nonce} << kNonces) + 1;
     const uint32_t fault = gpu::load_system(fault_cell(channel_));
-    return {gpu::fetch_add(word(), step() + entry), fault};
+    const uint64_t before = gpu::fetch_add(word(), step + entry);
+    const uint32_t ticket = before & kCountMask;
+    const auto last_epoch = static_cast<uint32_t>(before >> kEpoch);
+    const uint32_t epoch = last_epoch + 1;
+    if (ticket == tickets_ - 1) {
+      gpu::add(word(), ((uint64_t{epoch} - last_epoch) << kEpoch) - tickets_ * step);
+    }
+    const bool alone = ticket < tickets_ && before >> kNonces == ticket * step >> kNonces &&
+                       (ticket != 0 || (before >> kInside & kCountMask) == 0);
+    if (!alone) raise_fault(channel_, Fault::kOverlap, 1U << channel_.rank);
+    return {ticket, epoch, alone && fault == 0};
   }
 
   const Channel& channel_;
