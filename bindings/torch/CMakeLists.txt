@@ -1,4 +1,4 @@
-# Uses libtorch's stable ABI and no part of Python's, so one binary serves every later version of both.
+# Uses libtorch's stable ABI and links to no Python, so one binary serves every later version of both.
 find_library(torch_cpu torch_cpu PATHS ${SENNIT_TORCH_ROOT}/lib NO_DEFAULT_PATH NO_CACHE)
 if(NOT torch_cpu)
   message(FATAL_ERROR "SENNIT_TORCH needs PyTorch 2.11 or later in ${Python_EXECUTABLE}.")

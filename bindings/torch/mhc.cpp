@@ -5,54 +5,16 @@
 #include <vector>
 
 #include "mhc_call.h"
+#include "mhc_inputs.h"
 #include "shims_table.h"
 
 namespace sennit::binding::mhc {
 namespace {
 
-float take_float(Stack& stack) { return static_cast<float>(stack.take<double>()); }
-
-constexpr const char* kMixed = "Tensor x, Tensor residual, Tensor post_mix, Tensor comb_mix";
-void take_rows(Op op, Stack& stack, Call& call) {
-  if (op != Op::kPre && op != Op::kHead) call.x = stack.take<Tensor>();
-  if (op != Op::kExpandPre) call.residual = stack.take<Tensor>();
-  if (op != Op::kPostPre && op != Op::kPost) return;
-  call.post_mix = stack.take<Tensor>();
-  call.comb_mix = stack.take<Tensor>();
-}
-
-constexpr const char* kWeights = "Tensor fn, Tensor scale, Tensor base, Tensor? norm_weight, Tensor? pre_mix";
-void take_weights(Stack& stack, Call& call) {
-  call.fn = stack.take<Tensor>();
-  call.scale = stack.take<Tensor>();
-  call.base = stack.take<Tensor>();
-  call.norm_weight = stack.take<OptionalTensor>();
-  call.pre_mix = stack.take<OptionalTensor>();
-}
-
-constexpr const char* kNumbers =
-    "float rms_eps, float pre_eps, float post_scale, float sinkhorn_eps, int sinkhorn_iters, "
-    "float norm_eps, float norm_scale";
-constexpr const char* kHeadNumbers = "float rms_eps, float pre_eps, float norm_eps, float norm_scale";
-void take_numbers(Op op, Stack& stack, Call& call) {
-  call.rms_eps = take_float(stack);
-  call.pre_eps = take_float(stack);
-  if (op != Op::kHead) {
-    call.post_scale = take_float(stack);
-    call.sinkhorn_eps = take_float(stack);
-    call.sinkhorn_iters = stack.take<int64_t>();
-  }
-  call.norm_eps = take_float(stack);
-  call.norm_scale = take_float(stack);
-}
-
 constexpr const char* kComm = "int comm";
-Call take_inputs(Op op, Stack& stack, bool reduces = false) {
+Call take_call(Op op, Stack& stack, bool reduces = false) {
   Call call;
-  take_rows(op, stack, call);
-  if (op == Op::kPost) return call;
-  take_weights(stack, call);
-  take_numbers(op, stack, call);
+  take_inputs(op, stack, call);
   if (reduces) call.comm = stack.take<int64_t>();
   return call;
 }
@@ -61,7 +23,7 @@ constexpr const char* kReturns = "int quant, bool return_y";
 constexpr const char* kResults = "Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?";
 template <Op op, bool kReduces = false>
 void boundary(Stack& stack) {
-  Call call = take_inputs(op, stack, kReduces);
+  Call call = take_call(op, stack, kReduces);
   run(op, call, {.quant = stack.take<int64_t>(), .y = stack.take<bool>()});
   if (op != Op::kPre) stack.give(call.new_residual.value());
   stack.give(call.new_pre_mix.value(), call.new_post_mix.value(), call.new_comb_mix.value(), call.y,
@@ -76,7 +38,7 @@ constexpr const char* kOutputs =
 constexpr const char* kSharedScale = "Tensor(h!)? y_shared_scale, int? shared_block_m";
 template <Op op, bool kReduces = false>
 void boundary_out(Stack& stack) {
-  Call call = take_inputs(op, stack, kReduces);
+  Call call = take_call(op, stack, kReduces);
   if (op != Op::kPre) call.new_residual = stack.take<Tensor>();
   call.new_pre_mix = stack.take<OptionalTensor>();
   call.new_post_mix = stack.take<Tensor>();
@@ -91,16 +53,16 @@ void boundary_out(Stack& stack) {
   run(op, call);
 }
 
-template <Op op, OptionalTensor Call::* result>
+template <Op op, OptionalTensor BasicCall<Tensor>::* result>
 void single(Stack& stack) {
-  Call call = take_inputs(op, stack);
+  Call call = take_call(op, stack);
   run(op, call, {});
   stack.give((call.*result).value());
 }
 
-template <Op op, OptionalTensor Call::* result>
+template <Op op, OptionalTensor BasicCall<Tensor>::* result>
 void single_out(Stack& stack) {
-  Call call = take_inputs(op, stack);
+  Call call = take_call(op, stack);
   call.*result = stack.take<Tensor>();
   run(op, call);
 }

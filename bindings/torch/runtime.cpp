@@ -73,37 +73,12 @@ DLDevice device_of(const char* name, const Tensor& tensor) {
   fail(SENNIT_INVALID_VALUE, "{}: expected it on the CPU or a CUDA device", name);
 }
 
-// Sizes or strides, which reach the heap only at ranks that no model uses.
-class SmallDims {
- public:
-  explicit SmallDims(size_t rank) : rank_(rank), large_(rank > kInline ? rank : 0) {}
-  std::span<int64_t> get() { return {large_.empty() ? small_.data() : large_.data(), rank_}; }
-
- private:
-  static constexpr size_t kInline = 8;
-  size_t rank_;
-  std::array<int64_t, kInline> small_{};
-  std::vector<int64_t> large_;
-};
-
 void fill_dense(Dims sizes, std::span<int64_t> strides) {
   int64_t stride = 1;
   for (size_t d = sizes.size(); d-- > 0;) {
     strides[d] = stride;
     stride *= std::max<int64_t>(sizes[d], 1);
   }
-}
-
-Tensor allocate(DLDevice device, DLDataType type, Dims sizes, Dims strides) {
-  const bool cpu = device.device_type == kDLCPU;
-  AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), torch_type(type),
-                               cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
-                               device.device_id, &handle) != AOTI_TORCH_SUCCESS) {
-    fail(SENNIT_OUT_OF_MEMORY, "out of memory: cannot allocate [{}] values of {} bits",
-         fmt::join(sizes, ", "), type.bits);
-  }
-  return Tensor(handle);
 }
 
 void* current_gpu_stream(int32_t device) {
@@ -147,23 +122,36 @@ int32_t narrow(const char* name, int64_t value) {
   fail(SENNIT_INVALID_VALUE, "{}: expected a 32-bit integer, got {}", name, value);
 }
 
-Tensor empty(DLDevice device, DLDataType type, Dims leading, std::initializer_list<int64_t> trailing) {
-  SmallDims sizes(leading.size() + trailing.size());
-  SmallDims strides(leading.size() + trailing.size());
-  std::ranges::copy(trailing, std::ranges::copy(leading, sizes.get().begin()).out);
-  fill_dense(sizes.get(), strides.get());
-  return allocate(device, type, sizes.get(), strides.get());
+Layout::Layout(size_t rank) : rank_(rank), large_(rank > kInline ? 2 * rank : 0) {}
+
+Layout Layout::dense(Dims leading, std::initializer_list<int64_t> trailing) {
+  Layout layout(leading.size() + trailing.size());
+  int64_t* strides = std::ranges::copy(trailing, std::ranges::copy(leading, layout.data()).out).out;
+  fill_dense(layout.sizes(), {strides, layout.rank_});
+  return layout;
 }
 
-Tensor empty_column_major(DLDevice device, DLDataType type, Dims leading, int64_t columns, int64_t padding) {
-  SmallDims sizes(leading.size() + 1);
-  SmallDims strides(leading.size() + 1);
-  *std::ranges::copy(leading, sizes.get().begin()).out = columns;
-  fill_dense(leading, strides.get());
+Layout Layout::column_major(Dims leading, int64_t columns, int64_t padding) {
+  Layout layout = dense(leading, {columns});
+  const std::span strides(layout.data() + layout.rank_, layout.rank_);
+  fill_dense(leading, strides);
   int64_t rows = 1;
   for (const int64_t size : leading) rows *= size;
-  strides.get().back() = (rows + padding - 1) / padding * padding;
-  return allocate(device, type, sizes.get(), strides.get());
+  strides.back() = ceil_div(rows, padding) * padding;
+  return layout;
+}
+
+Tensor empty(DLDevice device, DLDataType type, const Layout& layout) {
+  const Dims sizes = layout.sizes();
+  const bool cpu = device.device_type == kDLCPU;
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), layout.strides().data(), torch_type(type),
+                               cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
+                               device.device_id, &handle) != AOTI_TORCH_SUCCESS) {
+    fail(SENNIT_OUT_OF_MEMORY, "out of memory: cannot allocate [{}] values of {} bits",
+         fmt::join(sizes, ", "), type.bits);
+  }
+  return Tensor(handle);
 }
 
 Tensor resized_view(const char* name, const Tensor& tensor, Dims sizes) {
@@ -193,7 +181,8 @@ DeviceScope::DeviceScope(DLDevice device) {
                    .parallel_for = run_on_torch_threads,
                    .pool = nullptr};
   } else {
-    guard_.emplace(device.device_id);
+    if (torch::stable::accelerator::getCurrentDeviceIndex() != device.device_id)
+      guard_.emplace(device.device_id);
     gpu_stream_ = current_gpu_stream(device.device_id);
   }
 }

@@ -10,9 +10,11 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <array>
 #include <optional>
 #include <span>
 #include <utility>
+#include <vector>
 
 namespace sennit::binding {
 
@@ -79,12 +81,42 @@ inline Dims strides_of(const DLTensor& view) { return {view.strides, static_cast
 
 int32_t narrow(const char* name, int64_t value);
 
-// An uninitialised tensor of shape [leading..., trailing...], from PyTorch's allocator.
-Tensor empty(DLDevice device, DLDataType type, Dims leading, std::initializer_list<int64_t> trailing = {});
+// The sizes and strides of a new tensor. They reach the heap only at ranks that no model uses.
+class Layout {
+ public:
+  // Of shape [leading..., trailing...].
+  static Layout dense(Dims leading, std::initializer_list<int64_t> trailing);
+  // Of shape [leading..., columns], with the leading dimensions as one column that is padded to a multiple
+  // of `padding`.
+  static Layout column_major(Dims leading, int64_t columns, int64_t padding);
 
-// The same of shape [leading..., columns], with the leading dimensions as one column that is padded
-// to a multiple of `padding`.
-Tensor empty_column_major(DLDevice device, DLDataType type, Dims leading, int64_t columns, int64_t padding);
+  [[nodiscard]] Dims sizes() const { return {large_.empty() ? small_.data() : large_.data(), rank_}; }
+  [[nodiscard]] Dims strides() const { return {sizes().data() + rank_, rank_}; }
+  bool operator==(const Layout&) const = default;
+
+ private:
+  static constexpr size_t kInline = 6;
+
+  explicit Layout(size_t rank);
+  int64_t* data() { return large_.empty() ? small_.data() : large_.data(); }
+
+  size_t rank_;
+  std::array<int64_t, 2 * kInline> small_{};
+  std::vector<int64_t> large_;
+};
+
+// An uninitialised tensor from PyTorch's allocator.
+Tensor empty(DLDevice device, DLDataType type, const Layout& layout);
+
+inline Tensor empty(DLDevice device, DLDataType type, Dims leading,
+                    std::initializer_list<int64_t> trailing = {}) {
+  return empty(device, type, Layout::dense(leading, trailing));
+}
+
+inline Tensor empty_column_major(DLDevice device, DLDataType type, Dims leading, int64_t columns,
+                                 int64_t padding) {
+  return empty(device, type, Layout::column_major(leading, columns, padding));
+}
 
 // Gives `args` a workspace, and returns its owner. Each call has its own: the allocator orders its reuse
 // on the stream, and a graph keeps it.
@@ -107,7 +139,7 @@ class DeviceScope {
  public:
   explicit DeviceScope(DLDevice device);
 
-  [[nodiscard]] void* stream() { return guard_ ? gpu_stream_ : &cpu_stream_; }
+  [[nodiscard]] void* stream() { return cpu_stream_.struct_size == 0 ? gpu_stream_ : &cpu_stream_; }
 
  private:
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;

@@ -18,8 +18,9 @@ and the FP8 outputs.
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from sennit import _mhc_autograd, _mhc_ops, _ops
+from sennit import _direct, _mhc_autograd, _mhc_ops, _ops
 
 __all__ = ["Boundary", "Quant", "expand_pre", "head", "post", "post_pre", "pre"]
 
@@ -103,6 +104,14 @@ def post_pre(
         norm_scale: multiplies `norm_weight`.
         batch_invariant: changes nothing. A token's results never depend on T or on its row.
     """
+    if out is None and not is_dynamo_compiling():  # `_direct.call` spelt out, since each layer waits for it
+        results = _direct.post_pre(
+            x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix,
+            rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale,
+            _mhc_ops.quant_code(quant, return_y), return_y,
+        )  # fmt: skip
+        if results is not None:
+            return tuple.__new__(Boundary, results)
     numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
     x = _mhc_autograd.autocast_x(x, residual)
     inputs = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix, *numbers)
@@ -151,7 +160,7 @@ def pre(
     inputs = (residual, fn, scale, base, norm_weight, pre_mix, *numbers)
     cast = _mhc_ops.quant_code(quant, return_y)
     if out is None:
-        return Boundary(residual, *_ops.call(_mhc_ops.PRE, (*inputs, cast, return_y)))
+        return Boundary(residual, *_direct.call(_direct.pre, _mhc_ops.PRE, (*inputs, cast, return_y)))
     out = _complete(out, _mhc_ops.sizes_of_residual(residual), cast, return_y, residual)
     _ops.call_out(_mhc_ops.PRE_OUT, inputs, out[1:], _OUT_NAMES)
     return out
@@ -182,7 +191,10 @@ def expand_pre(
     inputs = (x, fn, scale, base, norm_weight, pre_mix, *numbers)
     cast = _mhc_ops.quant_code(quant, return_y)
     if out is None:
-        return Boundary(*_ops.call(_mhc_ops.EXPAND_PRE, (*inputs, cast, return_y), {"new_residual": "x"}))
+        arguments = (*inputs, cast, return_y)
+        return Boundary(
+            *_direct.call(_direct.expand_pre, _mhc_ops.EXPAND_PRE, arguments, {"new_residual": "x"})
+        )
     out = _complete(out, _mhc_ops.sizes_of_expanded(x, fn), cast, return_y)
     _ops.call_out(_mhc_ops.EXPAND_PRE_OUT, inputs, out, _OUT_NAMES)
     return out
@@ -195,7 +207,7 @@ def post(
     x = _mhc_autograd.autocast_x(x, residual)
     inputs = (x, residual, post_mix, comb_mix)
     if out is None:
-        new_residual: Tensor = _ops.call(_mhc_ops.POST, inputs)
+        new_residual: Tensor = _direct.call(_direct.post, _mhc_ops.POST, inputs)
         return new_residual
     _ops.call_out(_mhc_ops.POST_OUT, inputs, (out,), {"new_residual": "out"})
     return out
@@ -222,7 +234,7 @@ def head(
     """
     inputs = (residual, fn, scale, base, norm_weight, pre_mix, rms_eps, pre_eps, norm_eps, norm_scale)
     if out is None:
-        y: Tensor = _ops.call(_mhc_ops.HEAD, inputs)
+        y: Tensor = _direct.call(_direct.head, _mhc_ops.HEAD, inputs)
         return y
     _ops.call_out(_mhc_ops.HEAD_OUT, inputs, (out,), {"y": "out"})
     return out
