@@ -16,6 +16,7 @@ collect_ignore = ["emulator"]  # which runs alone: `pytest tests/emulator`
 MARKERS = {
     "gpu": "needs a GPU, and is skipped without one",
     "sanitize": "small GPU tests that reach every kernel, to run under compute-sanitizer",
+    "endurance": "GPU tests of a million replays and of vast batches, which take half a minute together",
     "compile": "runs torch.compile, which takes seconds a test",
 }
 

@@ -103,22 +103,11 @@ def editing_argument(graph):
 
 @functools.cache
 def green_stream(sms):
-    """A stream that may use only `sms` SMs. It lasts, since PyTorch's allocator remembers streams."""
-    torch.cuda.synchronize()
-    if torch.version.hip:
-        with partition.split("cuda", [sms])[0] as part:
-            return part.stream
-    device = c_int()
-    cu("cuDeviceGet", byref(device), torch.cuda.current_device())
-    card, part = (c_ulonglong * 64)(), (c_ulonglong * 64)()  # each has room for a CUdevResource
-    sm_resource, default_stream, non_blocking, sm_count_offset = 1, 1, 1, 96
-    cu("cuDeviceGetDevResource", device, card, sm_resource)
-    cu("cuDevSmResourceSplitByCount", part, byref(c_uint(1)), card, None, 0, sms)
-    assert c_uint.from_buffer(part, sm_count_offset).value == sms
-    context = made_by(
-        "cuGreenCtxCreate", made_by("cuDevResourceGenerateDesc", part, 1), device, default_stream
-    )
-    return torch.cuda.ExternalStream(made_by("cuGreenCtxStreamCreate", context, non_blocking, 0).value)
+    """A stream that may use only `sms` SMs. It outlasts its partition, which other tests would miss."""
+    (part,) = partition.split("cuda", [sms])
+    with part:
+        assert part.sm_count == sms
+        return part.stream
 
 
 def compile_neighbours(major, minor):
@@ -152,6 +141,12 @@ def copy_late(target, source):
     words = target.numel() * target.element_size() // 4
     stream = torch.cuda.current_stream()
     _launch(_neighbour("copy_late"), 8, 256, 0, stream, target.data_ptr(), source.data_ptr(), words)
+
+
+def next_turn(live, table, inputs, counts):
+    """See neighbours.cu. All are 64-bit words."""
+    arguments = (live.data_ptr(), table.data_ptr(), len(table), inputs, len(live), counts.data_ptr())
+    _launch(_neighbour("next_turn"), len(counts) - 1, 512, 0, torch.cuda.current_stream(), *arguments)
 
 
 def mark_sms():

@@ -39,3 +39,19 @@ extern "C" __global__ void mark_sms(int* used) {
   const unsigned long long start = now_ns();
   while (now_ns() - start < 20000) __nanosleep(1000);
 }
+
+// Follows a call whose inputs and then outputs lie in `live`. Each of the `rows` rows of `table` holds inputs
+// and their right outputs. It checks the outputs, spoils them, and moves on to the next row's inputs.
+// `counts`: wrong words, then the turns that each block has seen.
+using Word = unsigned long long;
+extern "C" __global__ void next_turn(Word* live, const Word* table, Word rows, Word inputs, Word words,
+                                     Word* counts) {
+  const Word turn = counts[1 + blockIdx.x];
+  const Word *now = table + turn % rows * words, *next = table + (turn + 1) % rows * words;
+  for (Word i = blockIdx.x * blockDim.x + threadIdx.x; i < words; i += gridDim.x * blockDim.x) {
+    if (i >= inputs && live[i] != now[i]) atomicAdd(counts, 1);
+    live[i] = i < inputs ? next[i] : ~0ULL;
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) counts[1 + blockIdx.x] = turn + 1;
+}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from .cases import BOUNDARY_OPS, OPS, PER_TOKEN, each_form, each_tier, make_case, sm_count
-from .checks import assert_accurate, assert_same_bits
+from .checks import assert_accurate, assert_same_bits, differs
 
 
 def thresholds(device, hidden):
@@ -51,6 +51,25 @@ def test_bits_depend_on_neither_the_batch_nor_the_neighbours(device, op, dtype, 
     for tokens in sizes:
         chosen = torch.randperm(len(case.x), generator=generator)[:tokens].to(device)
         assert_same_bits(case.rows(chosen).run(op), whole.rows(chosen))
+
+
+@pytest.mark.gpu
+@each_form
+@pytest.mark.parametrize("hidden", [4096, 5120, 7168, 4104], ids=["4096", "5120", "7168", "portable"])
+@pytest.mark.parametrize("op", OPS)
+def test_bits_hold_from_one_token_to_thousands(op, hidden, shifted):
+    """Every T up to 300 and a spread of larger ones, each from another place in the whole."""
+    total = 8192 + 61
+    case = make_case("cuda", total, hidden, shifted=shifted)
+    options = {"quant": "1x128"} if op in BOUNDARY_OPS else {}
+    whole = case.run(op, **options)
+    sizes = [*range(1, 300), *range(300, 8192, 331), 1024, 1025, 4096, 8192]
+    flags = []
+    for tokens in sizes:
+        first = 977 * tokens % (total - tokens)
+        part = slice(first, first + tokens)
+        flags.append(differs(case.rows(part).run(op, **options), whole.rows(part)))
+    assert [tokens for tokens, flag in zip(sizes, torch.stack(flags).tolist(), strict=True) if flag] == []
 
 
 @each_form
