@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from sennit import mhc
-from sennit.bench import mhc_problem, mhc_step, timer
+from sennit.bench import mhc as boundary
+from sennit.bench import mhc_problem, mhc_step, mhc_sweep, timer
 from sennit.bench.contest import Contest
-from sennit.bench.machine import Machine
+from sennit.bench.machine import Machine, survey
 from sennit.bench.mhc_problem import Problem
 from sennit.bench.report import Report, Result, Row
 
@@ -77,6 +78,52 @@ def test_speedups_count_only_shapes_where_both_ran():
     assert report.succeeded
     report.rows.append(row(None, 1.0))
     assert not report.succeeded
+
+
+def test_a_peer_may_keep_its_pre_mix_only_in_the_normal_form():
+    def secretive(inputs):
+        return mhc_problem.eager(inputs)._replace(pre_mix=None)
+
+    assert enter(secretive, Problem(9, 512)).failure is None
+    assert enter(secretive, Problem(9, 512, shifted=True)).failure
+
+
+@pytest.mark.parametrize("change", [1.2, 1 / 1.2])
+def test_the_sweep_tells_a_step_from_larger_noise(change):
+    spikes = set(range(150, 8192, 600))
+
+    def sample(sizes):
+        times = [
+            (6 + size / 20) * (change if size > 5000 else 1) * (3 if size in spikes else 1) for size in sizes
+        ]
+        spikes.clear()
+        return times
+
+    curve, steps = mhc_sweep.largest_steps(sample, 8192)
+    assert (len(curve), curve[149], steps[0]) == (8192, 13.5, 5000)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shifted", [False, True])
+@pytest.mark.parametrize("peer", ["vllm", "vllm-cute", "sglang", "tile-kernels", "flashinfer", "portable"])
+def test_peers_that_are_installed_are_right(peer, shifted):
+    machine = survey(torch.device("cuda", torch.cuda.current_device()))
+    if obstacle := boundary._obstacle(boundary.PEERS[peer], machine):
+        pytest.skip(obstacle)
+    # In a process of its own, since a hollow engine lasts.
+    options = [
+        "--peers",
+        peer,
+        "--tokens",
+        "16,200",
+        "--hidden",
+        "4096",
+        "--mode",
+        "shifted" if shifted else "normal",
+    ]
+    assert "failed" not in subprocess.check_output(
+        [sys.executable, "-m", "sennit", "bench", *options], text=True
+    )
 
 
 def test_the_timer_gives_the_median_microseconds_a_call(monkeypatch):

@@ -94,6 +94,54 @@ def test_bench_writes_its_table_json_and_plot(tmp_path, capsys):
     assert (tmp_path / "mhc.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_shows_and_plots_saved_runs(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    files = [str(tmp_path / f"{mode}.json") for mode in ("normal", "shifted")]
+    for mode, file in zip(("normal", "shifted"), files, strict=True):
+        assert cli.main([*SMALL_BENCH, "--mode", mode, "--tokens", "2", "--json", file]) == 0
+    timed = capsys.readouterr().out
+    assert cli.main(["bench", "--from", *files]) == 0
+    assert capsys.readouterr().out == timed
+
+    plot = tmp_path / "both.svg"
+    assert (
+        cli.main(["bench", "--from", *files, "--hidden", "384", "--peers", "none", "--plot", str(plot)]) == 0
+    )
+    assert re.findall(r"\w+, H=\d+", plot.read_text()) == ["normal, H=384", "shifted, H=384"]
+    assert "eager" not in plot.read_text() + capsys.readouterr().out
+
+    assert cli.main(["bench", "--from", *files, "--tokens", "3"]) == 1
+    assert cli.main(["bench", "--from", str(plot)]) == 1
+    assert re.search("no row of those sizes.*both.svg: expected a table", capsys.readouterr().err, re.DOTALL)
+
+
+def run_bench(op, device, tmp_path, *options):
+    path = tmp_path / f"{op}.json"
+    assert cli.main(["bench", op, "--device", device, "--hidden", "1024", "--json", str(path), *options]) == 0
+    return json.loads(path.read_text())
+
+
+def test_bench_sets_fp8_output_against_bf16(device, tmp_path):
+    (row,) = run_bench("mhc-cast", device, tmp_path, "--tokens", "5")["rows"]
+    checked = {name: set(result["errors"]) - {"residual", "mixes"} for name, result in row["results"].items()}
+    assert checked == {"sennit": {"y_fp8"}, "bf16": {"y"}, "both": {"y", "y_fp8"}}
+
+
+def test_bench_sweeps_every_batch_size(device, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    plot = tmp_path / "sweep.svg"
+    (row,) = run_bench("mhc-sweep", device, tmp_path, "--tokens", "9", "--plot", str(plot))["rows"]
+    assert len(row["curve"]) == 9
+    assert f"from T={row['shape']['T']} to {row['shape']['T'] + 1} is the largest" in capsys.readouterr().out
+    assert "H=1024" in plot.read_text()
+
+
+def test_bench_times_the_host(device, tmp_path):
+    report = run_bench("mhc-host", device, tmp_path, "--tokens", "2", "--mode", "shifted", "--quant", "1x128")
+    assert report["first_call_milliseconds"] > 0
+    assert list(report["rows"][0]["microseconds"]) == ["C", "Python", "Python with autograd"]
+
+
 def test_bench_reports_a_peer_that_cannot_run_and_goes_on(capsys):
     assert cli.main([*SMALL_BENCH, "--peers", "three-launch,eager"]) == 0
     printed = capsys.readouterr().out
@@ -114,10 +162,9 @@ def test_bench_checks_and_times_the_backward_pass(mode, tmp_path):
         assert len(result["errors"]) == 8 + (mode == "shifted")
 
 
-@pytest.mark.parametrize("arguments", [["--quant", "1x32"], ["--peers", "deep-gemm"]])
-def test_the_backward_bench_refuses_the_forward_ones_options(arguments, capsys):
-    assert cli.main(["bench", "mhc-backward", "--device", "cpu", *arguments]) == 1
-    assert f"{arguments[0]}: expected none" in capsys.readouterr().err
+def test_the_backward_bench_refuses_a_cast(capsys):
+    assert cli.main(["bench", "mhc-backward", "--device", "cpu", "--quant", "1x32"]) == 1
+    assert "--quant: expected none" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("wrong_sennit")
@@ -142,7 +189,8 @@ def test_bench_fails_on_a_wrong_answer(capsys):
         (["bench", "--tokens", "0"], "--tokens"),
         (["bench", "--tokens", "1,,2"], "--tokens"),
         (["bench", "--hidden", "100"], "--hidden"),
-        (["bench", "--peers", "nobody"], "--peers"),
+        (["bench", "--peers", "nobody"], "--peers: for mhc, expected none, or some of three-launch"),
+        (["bench", "mhc-backward", "--peers", "deep-gemm"], "some of transformer-engine"),
         (["bench", "--json", "no/such/folder/mhc.json"], "--json"),
         (["bench", "--plot", "mhc.txt"], "--plot"),
     ],

@@ -1,24 +1,20 @@
 """Imports chosen files of the released vLLM and SGLang, unchanged, without the rest of either.
 
-Every other module of the engine is hollow: whatever is asked of it gives a `Nothing`. So the plugin loader,
-the kernel modules and the model files are the real ones, and their dependencies need not be installed.
+The plugin loader, the kernel modules and the model files are the real ones, and every other module is hollow.
 Where the engine is installed, the plugins' tests import all of it instead.
 """
 
 import contextlib
 import functools
-import importlib
-import importlib.machinery
 import importlib.metadata
-import importlib.util
 import sys
-import types
 import zipfile
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from sennit.bench.hollow import Importer
 from sennit.integrations import _plugins
 
 WHEELS = Path(__file__).parents[2] / "build" / "engines"
@@ -51,72 +47,11 @@ def unpack(engine, modules, folder, version=None, edit=lambda text: text):
         (folder / name).write_text(text, "utf-8")
 
 
-class Nothing:
-    """False, empty, no base class, and as a decorator the identity."""
-
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return Nothing()
-
-    def __call__(self, *args, **kwargs):
-        decorating = len(args) == 1 and not kwargs and isinstance(args[0], type | types.FunctionType)
-        return args[0] if decorating else Nothing()
-
-    def __getitem__(self, _):
-        return self
-
-    __or__ = __ror__ = __getitem__
-
-    def __iter__(self):
-        return iter(())
-
-    def __bool__(self):
-        return False
-
-    def __instancecheck__(self, _):
-        return False
-
-    def __mro_entries__(self, _):
-        return (type("Base", (), {"__init_subclass__": lambda _, **__: None}),)
-
-
-class Holder(types.SimpleNamespace):
-    """Stands for `self`, or for a configuration. What it was not given is `Nothing`."""
-
-    __getattr__ = Nothing.__getattr__
-
-
-class _Importer:
-    def __init__(self, engine, folder, real):
-        self.engine, self.folder, self.real = engine, folder, real
-
-    def find_spec(self, name, path=None, target=None):
-        top = name.partition(".")[0]
-        if top != self.engine and (top not in FOREIGN or importlib.machinery.PathFinder.find_spec(top)):
-            return None
-        if name in self.real:
-            return importlib.util.spec_from_file_location(name, file_of(self.folder, name))
-        spec = importlib.machinery.ModuleSpec(name, self, is_package=True)
-        spec.submodule_search_locations = [str(self.folder.joinpath(*name.split(".")))]
-        return spec
-
-    def create_module(self, spec):
-        return None
-
-    def exec_module(self, module):
-        def anything(name):
-            inner = f"{module.__name__}.{name}"
-            return importlib.import_module(inner) if inner in self.real else getattr(Nothing(), name)
-
-        module.__getattr__ = anything
-
-
 @contextlib.contextmanager
 def hollow(engine, real, folder, **changes):
     """Within it, `engine` imports as if in a new process. Only the modules in `real` have their code."""
     unpack(engine, real, folder, **changes)
-    importer = _Importer(engine, folder, real)
+    importer = Importer(engine, str(folder), real, foreign=FOREIGN)
     with (
         mock.patch.object(sys, "meta_path", [importer, *sys.meta_path]),
         mock.patch.object(sys, "path", [str(folder), *sys.path]),

@@ -7,12 +7,13 @@ from unittest import mock
 import pytest
 import torch
 
+from sennit.bench.hollow import Holder
 from sennit.integrations import _plugins
 from sennit.integrations import sglang as ours
 
 from . import calls
 from .calls import MODEL_NUMBERS, check, norm, small_case, update, weights
-from .engines import Holder, hollow, needs_entry_point, situations, switched_on
+from .engines import hollow, needs_entry_point, situations, switched_on
 
 KERNELS = "sglang.kernels.ops.layernorm.mhc"
 V4 = "sglang.srt.models.deepseek_v4"

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from mhc import reference
+from sennit.bench.hollow import Holder
 from sennit.integrations import vllm as ours
 
 from . import calls
 from .calls import MODEL_NUMBERS, check, norm, small_case, update, weights
-from .engines import Holder, hollow, needs_entry_point, situations, switched_on
+from .engines import hollow, needs_entry_point, situations, switched_on
 
 KERNELS = "vllm.model_executor.kernels.mhc.tilelang"
 TORCH_VERSIONS = "vllm.model_executor.kernels.mhc.torch"

@@ -21,6 +21,8 @@ from sennit.comm import Communicator
 
 Function = Callable[[Communicator, Any], Any]
 
+PEERS = ("eager",)  # torch.distributed, or for post_pre two calls
+
 _ROW_BYTES = 7168 * 2  # a token of DeepSeek-V4
 _GPU_BYTES = tuple(_ROW_BYTES * tokens for tokens in (1, 4, 16, 64, 256, 1024))
 _CPU_BYTES = (4 << 10, 64 << 10, 1 << 20)
@@ -65,6 +67,11 @@ class _Trial:
             best = min(times, key=times.__getitem__)
             pack.record(call, best, times[best], table)
         return {kernel.removeprefix(f"{call.op.replace('.', '_')}_"): r for kernel, r in results.items()}
+
+
+def reports() -> bool:
+    """The first rank does, for all."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def title(args: argparse.Namespace) -> str:

@@ -30,31 +30,40 @@ class Contest(Generic[Inputs, Outputs]):
     errors: Callable[[Inputs, Outputs], dict[str, float]]
 
     def time(self, function: Callable[[Inputs], Outputs], seconds: float = 0.1) -> float:
-        calls = [functools.partial(function, inputs) for inputs in self.copies]
-        return timer.measure(calls, self.device, seconds=seconds)
+        return self._stopwatch(function)(seconds)
+
+    def _stopwatch(self, function: Callable[[Inputs], Outputs]) -> Callable[[float], float]:
+        return timer.prepare([functools.partial(function, inputs) for inputs in self.copies], self.device)
 
     def enter(self, prepare: Prepare[Inputs, Outputs], tolerances: Mapping[str, float]) -> Result:
         """`prepare` gives the contender and the settings that it chose. A wrong answer gets no time."""
         return self.enter_all({"": prepare}, tolerances)[""]
 
     def enter_all(
-        self, contenders: Mapping[str, Prepare[Inputs, Outputs]], tolerances: Mapping[str, float]
+        self,
+        contenders: Mapping[str, Prepare[Inputs, Outputs]],
+        tolerances: Mapping[str, float],
+        own: Mapping[str, Mapping[str, float]] | None = None,
     ) -> dict[str, Result]:
-        """They take turns, because a card at its power limit drifts by more than they differ."""
+        """They take turns, because a card at its power limit drifts by more than they differ.
+
+        `own` has the tolerances of those that are held to others.
+        """
         results: dict[str, Result] = {}
-        functions = {}
+        stopwatches = {}
         for name, prepare in contenders.items():
             with _noting_failure(results, name), torch.inference_mode():
                 function, config = prepare()
                 errors = self.errors(self.copies[0], function(self.copies[0]))
-                results[name] = _judge(errors, tolerances, config)
-                functions[name] = function
+                results[name] = _judge(errors, (own or {}).get(name, tolerances), config)
+                if results[name].failure is None:
+                    stopwatches[name] = self._stopwatch(function)
 
-        times: dict[str, list[float]] = {name: [] for name in functions}
-        for name in list(functions) * _TURNS:
+        times: dict[str, list[float]] = {name: [] for name in stopwatches}
+        for name in list(stopwatches) * _TURNS:
             if results[name].failure is None:
                 with _noting_failure(results, name):
-                    times[name].append(self.time(functions[name], _TURN_SECONDS))
+                    times[name].append(stopwatches[name](_TURN_SECONDS))
                     sennit.check(self.device)
         return {
             name: result if result.failure else replace(result, microseconds=statistics.median(times[name]))

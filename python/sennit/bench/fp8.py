@@ -26,6 +26,8 @@ _TITLES = {
     "pair": "mHC post_pre with the 1x128 cast, then scaled_mm",
 }
 
+PEERS = (fp8_peers.THREE_LAUNCH, fp8_peers.DEEP_GEMM, fp8_peers.EAGER)
+
 _CPU_TOKENS = (1, 16, 128)
 _CPU_WEIGHTS = fp8_problem.WEIGHTS[:2]
 _MOST_SMALL_TOKENS = 32  # as in the rule for the portable product's small tile

@@ -1,25 +1,23 @@
-"""`sennit bench mhc`: the fused boundary against three launches and eager PyTorch."""
+"""`sennit bench mhc`: the fused boundary against three launches, the engines' kernels and eager PyTorch."""
 
 import argparse
-import dataclasses
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from sennit import mhc, pack
-from sennit.bench import mhc_problem
-from sennit.bench.contest import Contest
+from sennit.bench import mhc_engines, mhc_libraries, mhc_problem
+from sennit.bench.contest import Contest, Prepare
 from sennit.bench.machine import Machine
-from sennit.bench.mhc_problem import Inputs, Problem
+from sennit.bench.mhc_problem import Function, Inputs, Problem
 from sennit.bench.report import SENNIT, Row
 
-Function = Callable[[Inputs], mhc.Boundary]
-
+HIDDEN = (7168, 5120, 4096)
 _GPU_TOKENS = (1, 16, 64, 200, 1025, 4096, 32768)
 _CPU_TOKENS = (1, 16, 256, 1025)
-_HIDDEN = (7168, 4096)
 
 # Sennit is held to its documented accuracy, and peers to what TF32 products allow.
 _TOLERANCES = {"residual": 2e-3, "mixes": 1e-4, "y": 3e-3, "y_fp8": 4e-2}
@@ -27,8 +25,40 @@ _SMALL_TOLERANCES = {**_TOLERANCES, "residual": 4e-3, "y": 1.2e-2}  # rounding a
 _PEER_TOLERANCES = {**_SMALL_TOLERANCES, "mixes": 5e-3}
 _SMALL_VALUES = 4096
 
-# The packages that each peer needs. Those that need any run on a GPU only.
-_PEERS = {"three-launch": ("triton",), "deep-gemm": ("triton", "deep_gemm"), "eager": ()}
+
+_PORTABLE = "portable"  # Sennit's kernel for any card. It is timed only if it is asked for.
+
+
+@dataclass(frozen=True)
+class _Peer:
+    packages: tuple[str, ...] = ()  # a peer that needs any runs on a GPU only
+    shipped: Callable[[Sequence[Inputs]], Function] | None = None  # for the kernels of others, on Hopper
+    serves: Callable[[Problem], bool] = lambda _: True
+
+
+def _bf16(problem: Problem) -> bool:
+    return problem.quant is None
+
+
+PEERS = {
+    "three-launch": _Peer(("triton",)),
+    "deep-gemm": _Peer(("triton", "deep_gemm")),
+    "vllm": _Peer(("vllm", "tilelang", "deep_gemm"), mhc_engines.vllm, _bf16),
+    "vllm-cute": _Peer(
+        ("vllm", "cutlass"),
+        mhc_engines.vllm_cute,
+        lambda problem: _bf16(problem) and problem.shifted and problem.tokens <= mhc_engines.VLLM_CUTE_TOKENS,
+    ),
+    "sglang": _Peer(("sglang", "tilelang", "triton", "deep_gemm"), mhc_engines.sglang, _bf16),
+    "tile-kernels": _Peer(("tile_kernels", "tilelang", "deep_gemm"), mhc_libraries.tile_kernels, _bf16),
+    "flashinfer": _Peer(
+        ("flashinfer", "tvm_ffi", "triton", "deep_gemm"),
+        mhc_libraries.flashinfer,
+        lambda problem: _bf16(problem) and not problem.shifted,
+    ),
+    "eager": _Peer(),
+    _PORTABLE: _Peer(("sennit",)),
+}
 
 
 def title(args: argparse.Namespace) -> str:
@@ -36,49 +66,85 @@ def title(args: argparse.Namespace) -> str:
     return f"mHC post_pre: {args.mode}, bf16, {mhc_problem.STREAMS} streams, with the norm{cast}"
 
 
+def problems(args: argparse.Namespace, machine: Machine) -> Iterator[Problem]:
+    for hidden in args.hidden or HIDDEN:
+        for tokens in args.tokens or (_CPU_TOKENS if machine.device == "cpu" else _GPU_TOKENS):
+            yield Problem(tokens, hidden, args.mode == "shifted", args.quant)
+
+
 def rows(args: argparse.Namespace, machine: Machine) -> Iterator[Row]:
-    gpu = machine.device != "cpu"
     peers = args.peers
     if peers is None:
-        peers = [peer for peer in _PEERS if _obstacle(peer, machine) is None]
-    for hidden in args.hidden or _HIDDEN:
-        for tokens in args.tokens or (_GPU_TOKENS if gpu else _CPU_TOKENS):
-            yield measure(Problem(tokens, hidden, args.mode == "shifted", args.quant), machine, peers)
+        peers = [
+            name for name, peer in PEERS.items() if name != _PORTABLE and _obstacle(peer, machine) is None
+        ]
+    for problem in problems(args, machine):
+        yield measure(problem, machine, peers)
+
+
+def tolerances(problem: Problem) -> dict[str, float]:
+    return _SMALL_TOLERANCES if problem.tokens * problem.hidden < _SMALL_VALUES else _TOLERANCES
 
 
 def measure(problem: Problem, machine: Machine, peers: Sequence[str] = ()) -> Row:
+    """Peers that have no kernel for the problem are left out."""
     device = torch.device(machine.device)
     contest = Contest(device, problem.copies(device), mhc_problem.errors)
-    small = problem.tokens * problem.hidden < _SMALL_VALUES
-    results = {SENNIT: contest.enter(lambda: (_sennit, None), _SMALL_TOLERANCES if small else _TOLERANCES)}
-    if device.type == "cuda":
-        results[SENNIT] = dataclasses.replace(results[SENNIT], config=pack.last_kernel())
-    for peer in peers:
-        prepare = functools.partial(_prepare, peer, problem, machine, contest)
-        results[peer] = contest.enter(prepare, _PEER_TOLERANCES)
+    contenders: dict[str, Prepare[Inputs, mhc.Boundary]] = {SENNIT: lambda: _sennit(contest.copies[0])}
+    for name in peers:
+        if PEERS[name].serves(problem):
+            contenders[name] = functools.partial(_prepare, name, problem, machine, contest)
+    results = contest.enter_all(
+        contenders, _PEER_TOLERANCES, dict.fromkeys((SENNIT, _PORTABLE), tolerances(problem))
+    )
     return Row({"T": problem.tokens, "H": problem.hidden}, machine.floor(problem.bytes_moved), results)
 
 
-def _sennit(inputs: Inputs) -> mhc.Boundary:
-    return mhc.post_pre(*inputs[:8], pre_mix=inputs.pre_mix, quant=inputs.quant)
+def _sennit(inputs: Inputs) -> tuple[Function, str | None]:
+    mhc_problem.fused(inputs)
+    return mhc_problem.fused, pack.last_kernel() if inputs.x.is_cuda else None
 
 
-def _obstacle(peer: str, machine: Machine) -> str | None:
-    if _PEERS[peer] and machine.device == "cpu":
+def _portable(problem: Problem, device: torch.device) -> tuple[Function, str]:
+    sizes: dict[str, int | str] = {
+        "dtype": "bf16",
+        "streams": mhc_problem.STREAMS,
+        "hidden": problem.hidden,
+        "tokens": problem.tokens,
+    }
+    call = pack.Call("mhc.post_pre", sizes, device=device.index)
+    kernel = next(name for name in pack.explain(call)["candidates"] if _PORTABLE in name)
+
+    def forced(inputs: Inputs) -> mhc.Boundary:
+        with pack.force(call.op, kernel):
+            return mhc_problem.fused(inputs)
+
+    return forced, kernel
+
+
+def _obstacle(peer: _Peer, machine: Machine) -> str | None:
+    if peer.packages and machine.device == "cpu":
         return "it needs a GPU"
-    missing = [package for package in _PEERS[peer] if importlib.util.find_spec(package) is None]
+    if peer.shipped and not machine.target.startswith("sm_90"):
+        return "it is called as on Hopper, and needs one"
+    missing = [package for package in peer.packages if importlib.util.find_spec(package) is None]
     return f"it needs {' and '.join(missing)}" if missing else None
 
 
 def _prepare(
-    peer: str, problem: Problem, machine: Machine, contest: Contest[Inputs, mhc.Boundary]
+    name: str, problem: Problem, machine: Machine, contest: Contest[Inputs, mhc.Boundary]
 ) -> tuple[Function, str | None]:
+    peer = PEERS[name]
     if obstacle := _obstacle(peer, machine):
         raise RuntimeError(obstacle)
-    if peer == "eager":
+    if peer.shipped:
+        return peer.shipped(contest.copies), None
+    if name == _PORTABLE:
+        return _portable(problem, contest.device)
+    if name == "eager":
         return mhc_problem.eager, None
     from sennit.bench import mhc_three_launches
 
     briefly = functools.partial(contest.time, seconds=0)
-    best = mhc_three_launches.tune(problem, machine.processors, briefly, deep_gemm=peer == "deep-gemm")
+    best = mhc_three_launches.tune(problem, machine.processors, briefly, deep_gemm=name == "deep-gemm")
     return best, str(best)

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from sennit import _mhc_autograd, mhc
+from sennit import _mhc_autograd
 from sennit.bench import mhc_liger, mhc_problem, mhc_step, mhc_transformer_engine
 from sennit.bench.contest import Contest
 from sennit.bench.machine import Machine
-from sennit.bench.mhc_problem import EPS, POST_SCALE, SINKHORN_ITERS, STREAMS, Inputs, Problem
+from sennit.bench.mhc_problem import EPS, POST_SCALE, SINKHORN_ITERS, STREAMS, Problem
 from sennit.bench.mhc_step import Gradients, Step
 from sennit.bench.report import SENNIT, Result, Row
+
+PEERS = ("transformer-engine", "liger", "compile", "eager")
 
 _GPU_TOKENS = (4096, 8192)
 _CPU_TOKENS = (256,)
@@ -51,7 +53,7 @@ def measure(problem: Problem, machine: Machine, peers: Sequence[str] = ()) -> tu
     errors = functools.partial(mhc_step.errors, mhc_step.exact_gradients(steps[0]))
     contest = Contest[Step, Gradients](device, steps, lambda _, gradients: errors(gradients))
 
-    both = {SENNIT: contest.enter(lambda: (mhc_step.through(_sennit), None), _TOLERANCES)}
+    both = {SENNIT: contest.enter(lambda: (mhc_step.through(mhc_problem.fused), None), _TOLERANCES)}
     for peer in peers:
         if peer == "transformer-engine":
             both[peer] = mhc_transformer_engine.enter(contest, _PEER_TOLERANCES)
@@ -64,10 +66,6 @@ def measure(problem: Problem, machine: Machine, peers: Sequence[str] = ()) -> tu
         Row({**shape, "passes": 2}, machine.floor(problem.bytes_moved + backward_bytes), both),
         Row({**shape, "passes": 1}, machine.floor(backward_bytes), {SENNIT: _backward_alone(contest)}),
     )
-
-
-def _sennit(inputs: Inputs) -> mhc.Boundary:
-    return mhc.post_pre(*inputs[:8], pre_mix=inputs.pre_mix)
 
 
 def _prepare(peer: str) -> tuple[Callable[[Step], Gradients], None]:
@@ -85,7 +83,7 @@ def _backward_alone(contest: Contest[Step, Gradients]) -> Result:
     post_pre, every_gradient = 0, -1
 
     def prepare() -> tuple[Callable[[Step], Gradients], None]:
-        residuals = {id(step): _sennit(step.inputs).residual for step in contest.copies}
+        residuals = {id(step): mhc_problem.fused(step.inputs).residual for step in contest.copies}
 
         def backward(step: Step) -> Gradients:
             saved = (*step.inputs[:9], residuals[id(step)])

@@ -1,11 +1,13 @@
 """The benchmark's mHC problem: its data, its traffic, and its answer in plain PyTorch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sennit import fp8, mhc
 from sennit.bench import timer
 from sennit.mhc import Boundary, Quant
 
@@ -17,7 +19,6 @@ EPS = 1e-6
 POST_SCALE = 2.0
 SINKHORN_ITERS = 20
 
-E4M3_MAX = 448.0
 LEAST_AMAX = 1e-4
 GROUPS: dict[Quant | None, int] = {None: 0, "1x128": 128, "1x32": 32}
 
@@ -35,6 +36,22 @@ class Inputs(NamedTuple):
     norm_weight: Tensor
     pre_mix: Tensor | None
     quant: Quant | None
+
+    def rows(self, index: Tensor | slice) -> "Inputs":
+        """Of some of the tokens."""
+        pre_mix = None if self.pre_mix is None else self.pre_mix[index]
+        return Inputs(
+            self.x[index],
+            self.residual[index],
+            self.post_mix[index],
+            self.comb_mix[index],
+            *self[4:8],
+            pre_mix,
+            self.quant,
+        )
+
+
+Function = Callable[[Inputs], Boundary]
 
 
 @dataclass(frozen=True)
@@ -77,6 +94,10 @@ class Problem:
         )
 
 
+def fused(inputs: Inputs) -> Boundary:
+    return mhc.post_pre(*inputs[:8], pre_mix=inputs.pre_mix, quant=inputs.quant)
+
+
 def eager(inputs: Inputs) -> Boundary:
     """The boundary as a model's own code would compute it."""
     residual = _post(inputs, torch.float32).bfloat16()
@@ -107,22 +128,20 @@ def errors(inputs: Inputs, result: Boundary) -> dict[str, float]:
     tokens = len(inputs.x)
     rows = torch.linspace(0, tokens - 1, min(tokens, _CHECKED_TOKENS), dtype=torch.float64)
     rows = rows.round().long().to(inputs.x.device)
-    sample = inputs._replace(
-        x=inputs.x[rows],
-        residual=inputs.residual[rows],
-        post_mix=inputs.post_mix[rows],
-        comb_mix=inputs.comb_mix[rows],
-        pre_mix=None if inputs.pre_mix is None else inputs.pre_mix[rows],
-    )
+    sample = inputs.rows(rows)
     residual = result.residual[rows].double()
     *mixes, y = _pre(sample, residual)
-    gaps = [(ours[rows] - exact).abs().max() for ours, exact in zip(result[1:4], mixes, strict=True)]
-    assert result.y is not None
+    pairs = list(zip(result[1:4], mixes, strict=True))
+    if result.pre_mix is None and inputs.pre_mix is None:  # nothing but y depends on it
+        del pairs[0]
+    gaps = [(ours[rows].flatten() - exact.flatten()).abs().max() for ours, exact in pairs]
     found = {
         "residual": _relative(residual, _post(sample, torch.float64)),
         "mixes": float(torch.stack(gaps).max()),
-        "y": _relative(result.y[rows], y),
     }
+    if result.y is not None or inputs.quant is None:
+        assert result.y is not None
+        found["y"] = _relative(result.y[rows], y)
     if inputs.quant is not None:
         assert result.y_fp8 is not None
         assert result.y_scale is not None
@@ -168,8 +187,9 @@ def _cast(y: Tensor, quant: Quant | None) -> tuple[Tensor | None, Tensor | None]
     if quant is None:
         return None, None
     groups = y.float().unflatten(-1, (-1, GROUPS[quant]))
-    scales = groups.abs().amax(-1).clamp_min(LEAST_AMAX) / E4M3_MAX
+    e4m3 = fp8.e4m3(y.device)
+    scales = groups.abs().amax(-1).clamp_min(LEAST_AMAX) / torch.finfo(e4m3).max
     if quant == "1x32":
         scales = scales.log2().ceil().exp2()
-    y_fp8 = (groups / scales[..., None]).flatten(1).to(torch.float8_e4m3fn)
+    y_fp8 = (groups / scales[..., None]).flatten(1).to(e4m3)
     return y_fp8, scales.to(torch.float8_e8m0fnu) if quant == "1x32" else scales

@@ -13,7 +13,7 @@ PADDED_MIXES = tl.constexpr(32)
 EPS = tl.constexpr(mhc_problem.EPS)
 POST_SCALE = tl.constexpr(mhc_problem.POST_SCALE)
 SINKHORN_ITERS = tl.constexpr(mhc_problem.SINKHORN_ITERS)
-E4M3_MAX = tl.constexpr(mhc_problem.E4M3_MAX)
+E4M3_MAX = tl.constexpr(448.0)
 LEAST_AMAX = tl.constexpr(mhc_problem.LEAST_AMAX)
 
 
@@ -202,3 +202,14 @@ def _store_fp8(
     tl.store(
         y_fp8 + token * HIDDEN + columns, (values * (1 / scales)[:, None]).to(tl.float8e4nv), inside[:, None]
     )
+
+
+@triton.jit
+def norm(rows, weight, y, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+    """The RMS norm of one row, for peers that leave it out."""
+    columns = tl.arange(0, BLOCK)
+    inside = columns < HIDDEN
+    first = tl.program_id(0).to(tl.int64) * HIDDEN
+    u = tl.load(rows + first + columns, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + columns, inside, 0.0)
+    tl.store(y + first + columns, u * tl.rsqrt(tl.sum(u * u) / HIDDEN + EPS) * gain, inside)

@@ -3,8 +3,11 @@
 import dataclasses
 import json
 import statistics
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -30,6 +33,7 @@ class Row:
     shape: dict[str, int]  # its first entry is the batch dimension
     floor_microseconds: float
     results: dict[str, Result]
+    curve: Sequence[float] = ()  # of a sweep: Sennit's rough time at each batch size from 1
 
     def time(self, contender: str) -> float | None:
         return self.results.get(contender, Result()).microseconds
@@ -37,6 +41,13 @@ class Row:
     def speedup(self, peer: str) -> float | None:
         ours, theirs = self.time(SENNIT), self.time(peer)
         return theirs / ours if ours and theirs else None
+
+    def lead(self) -> tuple[float, str] | None:
+        """The speedup on the fastest peer, and its name."""
+        return min(
+            ((ratio, peer) for peer in self.results if peer != SENNIT and (ratio := self.speedup(peer))),
+            default=None,
+        )
 
 
 @dataclass
@@ -72,6 +83,10 @@ def shape_text(shape: dict[str, int]) -> str:
     return " ".join(f"{name}={size}" for name, size in shape.items())
 
 
+def console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else 200, markup=False, highlight=False)
+
+
 def show(report: Report, console: Console) -> None:
     machine = report.machine
     console.print(f"{report.title}\n{machine}", soft_wrap=True)
@@ -86,6 +101,11 @@ def show(report: Report, console: Console) -> None:
             f"Against {peer}, over {ratios['shapes']} of {len(report.rows)} shapes: "
             f"{ratios['geometric_mean']:.2f}x in geometric mean, {ratios['least']:.2f}x at least.",
             soft_wrap=True,
+        )
+    if len(report.peers) > 1 and (leads := [(lead, row) for row in report.rows if (lead := row.lead())]):
+        (ratio, peer), row = min(leads, key=lambda pair: pair[0])
+        console.print(
+            f"The least gain is {ratio:.2f}x, on {peer} at {shape_text(row.shape)}.", soft_wrap=True
         )
     for row in report.rows:
         for name, result in row.results.items():
@@ -130,25 +150,37 @@ def write_json(report: Report, path: Path) -> None:
     )
 
 
+def read_json(
+    paths: Sequence[Path], peers: Collection[str] | None, sizes: Mapping[str, Collection[int] | None]
+) -> list[Report]:
+    """What `write_json` wrote, cut down to these peers and sizes. Files with one title make one report."""
+    reports: dict[str, Report] = {}
+    for path in paths:
+        try:
+            data = json.loads(path.read_text())
+            for saved in [data] if "rows" in data else data.values():
+                found = reports.setdefault(
+                    saved["title"], Report(saved["title"], Machine(**saved["machine"]))
+                )
+                rows = (_row(row, peers) for row in saved["rows"])
+                found.rows += [
+                    row
+                    for row in rows
+                    if all(size in (sizes.get(name) or [size]) for name, size in row.shape.items())
+                ]
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path}: expected a table of times as --json writes it ({error!r})") from None
+    if not any(found.rows for found in reports.values()):
+        raise ValueError("--from: the files have no row of those sizes")
+    return [found for found in reports.values() if found.rows]
+
+
+def _row(saved: dict[str, Any], peers: Collection[str] | None) -> Row:
+    names = [name for name in saved["results"] if peers is None or name in (SENNIT, *peers)]
+    return Row(**{**saved, "results": {name: Result(**saved["results"][name]) for name in names}})
+
+
 def write_plot(report: Report, path: Path) -> None:
-    """Time against the batch dimension, with a panel for each value of the others."""
-    from matplotlib.figure import Figure
+    from sennit.bench import plot  # Matplotlib is optional
 
-    batch, *others = report.rows[0].shape
-    panels: dict[str, list[Row]] = {}
-    for row in sorted(report.rows, key=lambda row: row.shape[batch]):
-        panels.setdefault(shape_text({name: row.shape[name] for name in others}), []).append(row)
-
-    figure = Figure(figsize=(max(7, 4.5 * len(panels)), 4.2), layout="constrained")
-    figure.suptitle(f"{report.title}\n{report.machine}", fontsize="medium")
-    axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    for panel, (title, rows) in zip(axes, panels.items(), strict=True):
-        sizes = [row.shape[batch] for row in rows]
-        for name in (SENNIT, *report.peers):
-            panel.plot(sizes, [row.time(name) or float("nan") for row in rows], marker="o", label=name)
-        panel.plot(sizes, [row.floor_microseconds for row in rows], "--", color="gray", label="floor")
-        panel.set(title=title, xlabel=batch, xscale="log", yscale="log")
-        panel.grid(alpha=0.3)
-    axes[0].set_ylabel("microseconds a call")
-    axes[0].legend()
-    figure.savefig(path, dpi=150)
+    plot.draw([report], path)

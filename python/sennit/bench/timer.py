@@ -9,7 +9,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -24,6 +24,8 @@ _FEWEST_SAMPLES = 5
 _MOST_SAMPLES = 101
 _CALLS_IN_STEP = 128
 _SAMPLES_IN_STEP = 9
+_QUEUED_CALLS = 200  # the driver holds several times as many launches before it makes the host wait
+_CYCLES_A_CALL = 40_000  # more than the host takes to queue one
 _HEAD_START_CYCLES = 20_000_000  # for the host, which submits every rank's replays
 
 
@@ -42,13 +44,67 @@ def measure(calls: Sequence[Call], device: torch.device, *, seconds: float = 0.0
 
     It samples for about `seconds`, and at least five times.
     """
+    return prepare(calls, device)(seconds)
+
+
+def prepare(calls: Sequence[Call], device: torch.device) -> Callable[[float], float]:
+    """`measure` as a function of `seconds`. It captures once, so that contenders can take turns cheaply."""
     if not calls:
         raise ValueError("calls: expected at least one")
-    with torch.inference_mode():
-        if device.type != "cuda":
-            return 1e6 * _median(lambda: _wall_seconds(calls), seconds) / len(calls)
-        with torch.cuda.device(device):
-            return 1e6 * _graph_seconds(calls, seconds)
+    if device.type != "cuda":
+        return lambda seconds: 1e6 * _median(lambda: _wall_seconds(calls), seconds) / len(calls)
+    with torch.inference_mode(), torch.cuda.device(device):
+        stream, graph, count = _fill_graph(calls)
+
+    def microseconds(seconds: float) -> float:
+        with torch.cuda.stream(stream):
+            return 1e6 * _median(lambda: _replay_seconds(graph), seconds) / count
+
+    return microseconds
+
+
+def measure_once(groups: Iterable[Sequence[Call]], device: torch.device) -> list[float]:
+    """Microseconds a call in each group, from one run of it: rough, and hardly dearer than the calls."""
+    if device.type != "cuda":
+        return [1e6 * _wall_seconds(calls) / len(calls) for calls in groups]
+    spans = []
+    queued = _QUEUED_CALLS
+    with torch.cuda.device(device):
+        for calls in groups:
+            if queued >= _QUEUED_CALLS:  # holds the GPU back, so that it never waits for the host
+                torch.cuda._sleep(2 * _QUEUED_CALLS * _CYCLES_A_CALL)
+                queued, start = 0, _mark()
+            for call in calls:
+                call()
+            spans.append((start, start := _mark(), len(calls)))
+            queued += len(calls)
+        torch.cuda.synchronize()
+    return [1e3 * float(start.elapsed_time(end)) / count for start, end, count in spans]
+
+
+def _mark() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def measure_host(call: Call, device: torch.device, *, seconds: float = 0.1) -> float:
+    """Microseconds until a call returns. It does not count the GPU's work."""
+    count = _QUEUED_CALLS if device.type == "cuda" else 1
+
+    def sample() -> float:
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return time.perf_counter() - start
+
+    return 1e6 * _median(sample, seconds) / count
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def measure_in_step(ranks: Sequence[tuple[torch.cuda.Stream | None, Sequence[Call]]]) -> float:
@@ -94,13 +150,15 @@ def _median(sample: Callable[[], float], seconds: float) -> float:
 
 
 def _wall_seconds(calls: Sequence[Call]) -> float:
-    start = time.perf_counter()
-    for call in calls:
-        call()
-    return time.perf_counter() - start
+    with torch.inference_mode():
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        return time.perf_counter() - start
 
 
-def _graph_seconds(calls: Sequence[Call], seconds: float) -> float:
+def _fill_graph(calls: Sequence[Call]) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph, int]:
+    """A graph of whole rounds of `calls`, with its stream and its number of calls."""
     torch.cuda.empty_cache()  # earlier graphs' memory, which a capture could not reclaim
     # On a side stream, since the default one cannot capture. A partition's stream is kept.
     caller = torch.cuda.current_stream()
@@ -113,7 +171,7 @@ def _graph_seconds(calls: Sequence[Call], seconds: float) -> float:
         rounds = max(1, min(int(_GRAPH_SECONDS / _replay_seconds(graph)), _MOST_CALLS // len(calls)))
         if rounds > 1:
             graph = _capture(list(calls) * rounds)
-        return _median(lambda: _replay_seconds(graph), seconds) / (rounds * len(calls))
+        return stream, graph, rounds * len(calls)
 
 
 def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:

@@ -1,19 +1,20 @@
 """`sennit bench`: Sennit, each peer that is installed, and the floor, in one run."""
 
 import argparse
+import functools
 import importlib
 import importlib.util
-import itertools
-import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-# Each is a module of sennit.bench with `title(args)` and `rows(args, machine)`, or its own `run`.
-_OPS = ("mhc", "mhc-backward", "fp8", "comm", "partition", "model")
-_PEERS = ("three-launch", "deep-gemm", "eager")
-_OWN_PEERS = {"mhc-backward": ("transformer-engine", "liger", "compile", "eager")}
+if TYPE_CHECKING:
+    from sennit.bench.report import Report
+
+# Each is a module of sennit.bench with `title(args)` and `rows(args, machine)`, or its own `run`. It may
+# name its `PEERS`, and say by `reports()` that another process speaks for this one.
+_OPS = ("mhc", "mhc-cast", "mhc-sweep", "mhc-host", "mhc-backward", "fp8", "comm", "partition", "model")
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "post_pre")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _HIDDEN_STEP = 128  # the peers' tiles and FP8 groups
@@ -29,13 +30,24 @@ def register(subparsers: Any) -> None:
         "--peers",
         type=_peers,
         metavar="A,B",
-        help=f"none, or of {', '.join(_PEERS)}; "
-        f"for mhc-backward, of {', '.join(_OWN_PEERS['mhc-backward'])}; "
-        "default: all that can run, but for liger and compile",
+        help="none, or some of the op's, which a wrong name lists; "
+        "default: those that can run, and compile quickly",
     )
-    mhc = parser.add_argument_group("mhc")
+    parser.add_argument(
+        "--from",
+        dest="saved",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="time nothing: show and plot what --json wrote. --peers, --tokens and --hidden choose from it",
+    )
+    mhc = parser.add_argument_group(
+        "mhc",
+        "mhc-cast sets FP8 output against bf16. mhc-sweep looks for steps at every T up to --tokens. "
+        "mhc-host times the host's part of a call.",
+    )
     mhc.add_argument("--tokens", type=_sizes(1), metavar="T,T", help="default: from decoding to prefill")
-    mhc.add_argument("--hidden", type=_sizes(_HIDDEN_STEP), metavar="H,H", help="default: 7168,4096")
+    mhc.add_argument("--hidden", type=_sizes(_HIDDEN_STEP), metavar="H,H", help="default: 7168,5120,4096")
     mhc.add_argument("--mode", choices=("normal", "shifted"), default="normal", help="default: %(default)s")
     mhc.add_argument("--quant", choices=("1x128", "1x32"), help="cast y to FP8 too")
     fp8 = parser.add_argument_group("fp8", "--tokens gives M and --hidden K; eager is torch._scaled_mm.")
@@ -57,22 +69,25 @@ def register(subparsers: Any) -> None:
     comm.add_argument("--table", type=_output, metavar="FILE", help="time each kernel, and record the best")
     parser.add_argument_group("partition", "--tokens and --hidden size the transformer that is trained.")
     parser.add_argument_group("model", "transformers' DeepSeek-V4, patched; --tokens is a training step's.")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=functools.partial(run, parser))
 
 
-def run(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
+def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from sennit.bench import machine, report
 
-    known = _OWN_PEERS.get(args.op, _PEERS)
-    if not set(args.peers or ()) <= set(known):
-        raise ValueError(f"--peers: expected none, or for {args.op} some of {', '.join(known)}")
+    if args.saved:
+        return _present(
+            report.read_json(args.saved, args.peers, {"T": args.tokens, "H": args.hidden}), args.plot
+        )
     suite = importlib.import_module(f"sennit.bench.{args.op.replace('-', '_')}")
+    known = getattr(suite, "PEERS", ())
+    if not set(args.peers or ()) <= set(known):
+        others = f", or some of {', '.join(known)}" if known else ""
+        parser.error(f"argument --peers: for {args.op}, expected none{others}, got {','.join(args.peers)!r}")
     if hasattr(suite, "run"):
         return int(suite.run(args))
     results = report.Report(suite.title(args), machine.survey(machine.choose_device(args.device)))
-    if args.op == "comm" and os.environ.get("RANK", "0") != "0":  # the first rank reports for all
+    if hasattr(suite, "reports") and not suite.reports():
         results.rows += suite.rows(args, results.machine)
         return 0 if results.succeeded else 1
     try:
@@ -81,13 +96,23 @@ def run(args: argparse.Namespace) -> int:
             print(f"timed {report.shape_text(row.shape)}", file=sys.stderr)
             if args.json:  # after each shape, so that a run cut short keeps what it has measured
                 report.write_json(results, args.json)
-    finally:
+    except BaseException:
         if results.rows:
-            width = None if sys.stdout.isatty() else 160
-            report.show(results, Console(width=width, markup=False, highlight=False))
-    if args.plot:
-        report.write_plot(results, args.plot)
-    return 0 if results.succeeded else 1
+            report.show(results, report.console())
+        raise
+    return _present([results], args.plot)
+
+
+def _present(reports: Sequence["Report"], plot: Path | None) -> int:
+    from sennit.bench import report
+
+    for results in reports:
+        report.show(results, report.console())
+    if plot:
+        from sennit.bench.plot import draw
+
+        draw(reports, plot)
+    return 0 if all(results.succeeded for results in reports) else 1
 
 
 def _sizes(step: int) -> Callable[[str], list[int]]:
@@ -102,11 +127,7 @@ def _sizes(step: int) -> Callable[[str], list[int]]:
 
 
 def _peers(text: str) -> list[str]:
-    names = [] if text == "none" else text.split(",")
-    known = dict.fromkeys(itertools.chain(_PEERS, *_OWN_PEERS.values()))
-    if not set(names) <= set(known):
-        raise argparse.ArgumentTypeError(f"expected none, or some of {', '.join(known)}, got {text!r}")
-    return names
+    return [] if text == "none" else text.split(",")
 
 
 def _output(text: str) -> Path:
