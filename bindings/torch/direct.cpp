@@ -225,7 +225,8 @@ Object* serve(Ref (*op)(Arguments&), std::span<Object* const> values) noexcept {
   } catch (...) {
     api.PyErr_Clear();
   }
-  return Ref::to(known.none).release();
+  api.Py_IncRef(known.none);
+  return known.none;
 }
 
 }  // namespace direct
