@@ -13,12 +13,6 @@ add_custom_command(OUTPUT ${header_hashes}
   DEPENDS ${pack_headers} ${CMAKE_CURRENT_LIST_DIR}/HeaderHashes.cmake VERBATIM)
 target_sources(sennit_internal PRIVATE ${header_hashes})
 
-# Building and auditing a pack is on no call's path, and takes long to optimise.
-set(unhurried audit build cache compiler process report)
-list(TRANSFORM unhurried REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/pack/\\0.cpp")
-set_source_files_properties(${unhurried} tools/bootstrap.cpp
-  PROPERTIES COMPILE_OPTIONS $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-Og>)
-
 # The build tree has an install's layout, so the library finds its files in the same way in both.
 set(share ${PROJECT_BINARY_DIR}/share/sennit)
 file(MAKE_DIRECTORY ${share})
