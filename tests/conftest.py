@@ -1,5 +1,6 @@
 """Markers, and the fixtures that put one test body on every back end."""
 
+import gc
 import os
 
 import pytest
@@ -12,6 +13,9 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 collect_ignore = ["emulator"]  # which runs alone: `pytest tests/emulator`
+
+# Or a tenth of the time goes into searching PyTorch's own objects for cycles.
+gc.set_threshold(20_000)
 
 MARKERS = {
     "gpu": "needs a GPU, and is skipped without one",
@@ -34,6 +38,10 @@ settings.load_profile("sennit")
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
