@@ -139,7 +139,7 @@ def test_bench_sweeps_every_batch_size(device, tmp_path, capsys):
 def test_bench_times_the_host(device, tmp_path):
     report = run_bench("mhc-host", device, tmp_path, "--tokens", "2", "--mode", "shifted", "--quant", "1x128")
     assert report["first_call_milliseconds"] > 0
-    assert list(report["rows"][0]["microseconds"]) == ["C", "Python", "Python with autograd"]
+    assert list(report["rows"][0]["microseconds"]) == ["C", "Python", "Python with autograd", "torch.neg"]
 
 
 def test_bench_reports_a_peer_that_cannot_run_and_goes_on(capsys):

@@ -95,4 +95,5 @@ _CALLERS: dict[str, Callable[[Inputs], timer.Call]] = {
     "C": _from_c,
     "Python": _from_python,
     "Python with autograd": _with_autograd,
+    "torch.neg": lambda inputs: inputs.x.neg,  # one launch and one output: a yardstick for this host
 }
