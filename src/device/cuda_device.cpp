@@ -89,7 +89,8 @@ class CudaDevice final : public Card {
               const_cast<void*>(matrix.data), sizes.data(), &stride, tile.data(), steps.data(),
               CU_TENSOR_MAP_INTERLEAVE_NONE,
               matrix.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+              matrix.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return bits_as<TensorMap>(map);
   }
 

@@ -56,7 +56,8 @@ struct TiledMatrix {
   int64_t stride;  // in elements
   int tile_rows;
   int tile_columns;
-  bool swizzled;  // in shared memory, where a tile's row then has 128 bytes
+  bool swizzled;            // in shared memory, where a tile's row then has 128 bytes
+  bool reads_ahead = true;  // whether L2 fetches 256 bytes for a miss
 };
 
 // Device memory through which the blocks of one launch agree. It is zero when made, and each launch

@@ -18,11 +18,12 @@ struct Handoff {
 
   SENNIT_DEVICE uint64_t arrive() const { return cuda::ptx::mbarrier_arrive(&word); }
 
-  SENNIT_DEVICE void sync() const {
-    const uint64_t phase = arrive();
+  SENNIT_DEVICE void wait(uint64_t phase) const {
     while (!cuda::ptx::mbarrier_try_wait(&word, phase)) {
     }
   }
+
+  SENNIT_DEVICE void sync() const { wait(arrive()); }
 };
 
 }  // namespace sennit::gpu

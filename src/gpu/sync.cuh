@@ -101,11 +101,33 @@ SENNIT_DEVICE void report_timeout(uint32_t* flag) {
   cuda::atomic_ref<uint32_t, cuda::thread_scope_system>(*flag).store(1, cuda::memory_order_relaxed);
 }
 
-// Programmatic dependent launch. Before this a kernel may only prefetch. After it the previous kernel
-// has finished, and the next may be scheduled: it does not start before all blocks of this one have.
+// Programmatic dependent launch. Until the previous kernel has finished, a kernel may only prefetch. The
+// next is scheduled once some thread of every block has admitted it.
+SENNIT_DEVICE void await_previous_kernel_only() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+SENNIT_DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
 SENNIT_DEVICE void await_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  await_previous_kernel_only();
+  admit_next_kernel();
+}
+
+// 16 bytes that blocks share, moved as one. For sm_90 and later.
+template <class T>
+SENNIT_DEVICE T load_whole(const T& shared) {
+  ulonglong2 halves;
+  asm volatile("{ .reg .b128 v; ld.relaxed.gpu.global.b128 v, [%2]; mov.b128 {%0, %1}, v; }"
+               : "=l"(halves.x), "=l"(halves.y)
+               : "l"(&shared)
+               : "memory");
+  return bits_as<T>(halves);
+}
+
+template <class T>
+SENNIT_DEVICE void store_whole(T& shared, const T& value) {
+  const auto halves = bits_as<ulonglong2>(value);
+  asm volatile("{ .reg .b128 v; mov.b128 v, {%1, %2}; st.relaxed.gpu.global.b128 [%0], v; }" ::"l"(&shared),
+               "l"(halves.x), "l"(halves.y)
+               : "memory");
 }
 
 // Moves registers between the warpgroups of a block. All four warps of a warpgroup call it alike.

@@ -132,6 +132,12 @@ SENNIT_DEVICE void load_tile_for_pair(void* shared, const TensorMap& map, int co
                                   {column, row}, &barrier, uint16_t{3});
 }
 
+// Consecutive bytes, a multiple of 16.
+SENNIT_DEVICE void load_run(void* shared, const void* global, uint32_t bytes, uint64_t& barrier) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, global, bytes,
+                           &barrier);
+}
+
 // Between a thread's stores to shared memory and the copy engine's reading them.
 SENNIT_DEVICE void fence_for_copy_engine() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 

@@ -14,7 +14,8 @@ from .gpu import capture, cu, editing_argument
 pytestmark = pytest.mark.gpu
 
 USUAL_TIMEOUT_NS = 10_000_000_000
-STRAND_TICKET = 8  # its offset in sm90::State
+CLAIMS = (128, 256)  # their offsets in sm90::State, for each parity of the epoch
+EPOCH_LENGTH = 4096
 
 
 def capture_with_state(case):
@@ -37,7 +38,8 @@ def write(address, value):
 def test_work_that_never_comes_is_an_error_and_no_hang(tokens):
     case = make_case("cuda", tokens, 4096)
     graph, replayed, state = capture_with_state(case)
-    write(state + STRAND_TICKET, c_uint32(1))  # as if a block had claimed the first strand and died
+    for claims in CLAIMS:  # as if a block had claimed the first strand and died
+        write(state + claims, c_uint32(1))
     graph.replay()
     torch.cuda.synchronize()
     assert replayed.y[0].isnan().all()
@@ -53,9 +55,9 @@ def test_work_that_never_comes_is_an_error_and_no_hang(tokens):
 def test_the_epoch_passes_its_wrap_around():
     case = make_case("cuda", 200, 7168)
     graph, replayed, state = capture_with_state(case)
-    # Tags are compared by their difference, so each step must be under half of the range.
-    for epoch in (1 << 62, (1 << 63) - 40, 3 << 62, (1 << 64) - 40, 1 << 32):
-        write(state, c_uint64(epoch))
+    # The count of arrivals and the epoch each pass 32 bits, and then the count wraps.
+    for last in (1 << 32, EPOCH_LENGTH << 32, 1 << 63, 1 << 64):
+        write(state, c_uint64(last - 2 * EPOCH_LENGTH))
         for _ in range(4):
             case.redraw()
             graph.replay()

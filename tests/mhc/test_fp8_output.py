@@ -22,7 +22,9 @@ def cast_of(values, quant):
 @each_quant
 @each_form
 @pytest.mark.parametrize("norm", [False, True], ids=["no-norm", "norm"])
-@pytest.mark.parametrize(("tokens", "hidden"), [(1, 4096), (65, 7168), (1025, 5120), (9, 9216), (30, 1152)])
+@pytest.mark.parametrize(
+    ("tokens", "hidden"), [(1, 4096), (65, 7168), (1025, 5120), (9, 9216), (3, 17408), (30, 1152)]
+)
 def test_bytes_and_scales(device, tokens, hidden, norm, shifted, quant):
     case = make_case(device, tokens, hidden, shifted=shifted, norm=norm)
     for op in BOUNDARY_OPS:
@@ -30,6 +32,16 @@ def test_bytes_and_scales(device, tokens, hidden, norm, shifted, quant):
         assert_fp8_is_cast_of_y(result, quant)
         assert_same_bits(result._replace(y_fp8=None, y_scale=None), case.run(op))
         assert_same_bits(case.run(op, quant=quant, return_y=False), result._replace(y=None))
+
+
+@each_quant
+def test_every_largest_magnitude(device, quant):
+    """The tuned kernel works out its scales without a general division."""
+    last_finite = 0x7F7F
+    largest = torch.arange(1 << 15, device=device).clamp_max(last_finite).short().view(torch.bfloat16)
+    fractions = torch.linspace(-1, 1, int(quant[2:]), device=device).roll(5)
+    result = cast_of((largest[:, None] * fractions).bfloat16().view(-1, 1024), quant)
+    assert_fp8_is_cast_of_y(result, quant)
 
 
 @each_quant

@@ -31,12 +31,16 @@ def test_tuned_kernels(op):
 
 
 def test_tuned_kernel_with_a_row_that_it_reads_twice():
-    check_on_gpu(make_case("cpu", 9, 9216, norm=torch.float32), "post_pre", "1x32")
+    check_on_gpu(make_case("cpu", 9, 14336, norm=torch.float32), "post_pre", "1x32")
 
 
 def test_tuned_kernel_with_enough_tiles_to_reuse_its_stages():
     groups = max(1, sm_count("cuda") // 28)
     check_on_gpu(make_case("cpu", 7 * 8 * groups + 3, 7168), "post_pre")
+
+
+def test_tuned_kernel_with_enough_tokens_to_reuse_its_slots():
+    check_on_gpu(make_case("cpu", 3 * sm_count("cuda") + 5, 1024), "post_pre", "1x128")
 
 
 @each_dtype

@@ -39,9 +39,9 @@ void cut_alike(Params& p, Algorithm algorithm) {
 // block two crossings, so it is as large as still fills a small partition.
 void cut_fused(Params& p, Algorithm algorithm) {
   constexpr uint32_t kFewBlocks = 16;
-  const uint32_t most_packets = (algorithm == Algorithm::kPushOneShot ? 2 : 16) * kWorkers;
+  const uint32_t most_packets = (algorithm == Algorithm::kPushOneShot ? 3 : 21) * kFusedWorkers;
   const uint32_t chunks = std::max(kFewBlocks, ceil_div(p.x.bytes, most_packets * kPacketBytes));
-  cut(p, kPacketBytes, kWorkers, std::min(chunks, kMaxChunks));
+  cut(p, kPacketBytes, kFusedWorkers, std::min(chunks, kMaxChunks));
 }
 
 class GpuBackend final : public Backend {
@@ -157,13 +157,14 @@ class GpuBackend final : public Backend {
     return p;
   }
 
-  void launch(const pack::LoadedKernel& kernel, void* stream, device::Argument params, unsigned blocks) {
+  void launch(const pack::LoadedKernel& kernel, void* stream, device::Argument params, unsigned blocks,
+              std::optional<unsigned> shared_bytes = {}) {
     gpu_.launch({.kernel = kernel.handle,
                  .stream = stream,
                  .params = params,
                  .blocks = blocks,
                  .threads = kernel.spec->threads,
-                 .shared_bytes = kernel.spec->shared_bytes,
+                 .shared_bytes = shared_bytes.value_or(kernel.spec->shared_bytes),
                  .programmatic = sharing_->has_programmatic_launch()});
   }
 
@@ -175,11 +176,12 @@ class GpuBackend final : public Backend {
 
   void launch_sm90(const pack::LoadedKernel& kernel, const Call& call, const mhc::Params& boundary,
                    const mhc::Placement& placement) {
-    Sm90FusedParams p{mhc::sm90_arguments(gpu_, boundary, placement), params_for(*kernel.spec, call)};
-    const int blocks = std::min(mhc::sm90_blocks(p.boundary, placement.sm_count), kMaxFusedBlocks);
+    const mhc::sm90::Room room{std::min(placement.sm_count, kMaxFusedBlocks), kFusedSharedBytes,
+                               kFusedStages};
+    Sm90FusedParams p{mhc::sm90_arguments(gpu_, boundary, placement, room), params_for(*kernel.spec, call)};
     p.exchange.channel.header.signature.fused = 1;
     cut_fused(p.exchange, algorithm_of(*kernel.spec));
-    launch(kernel, call.stream, &p, blocks);
+    launch(kernel, call.stream, &p, p.boundary.plan.blocks, p.boundary.plan.shared_bytes);
   }
 
   void launch_portable(const pack::LoadedKernel& kernel, const Call& call, const mhc::Params& boundary) {

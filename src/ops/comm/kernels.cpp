@@ -101,7 +101,7 @@ KernelSpec sm90_fused(const char* name, Algorithm algorithm, const char* rule) {
   kernel.name = name;
   kernel.source = "ops/comm/sm90.cu";
   kernel.defines = {};
-  kernel.shared_bytes = sizeof(mhc::sm90::Shared<kFusedStages>);
+  kernel.shared_bytes = kFusedSharedBytes;
   kernel.variant = kSm90Boundary + static_cast<int>(algorithm);
   kernel.accepts = [](const KernelSpec& own, const Shape& shape) {
     return is_tuned(shape) && (algorithm_of(own) == Algorithm::kPushTwoShot || shape[kFusedWorld] == 2);

@@ -87,7 +87,10 @@ struct Params {
   }
 };
 
+// The Hopper fused boundary's workers are its writers. It keeps some of the shared memory for itself.
+inline constexpr int kFusedWorkers = mhc::sm90::kWriterWarps * 32;
 inline constexpr int kFusedStages = 3;
+inline constexpr int kFusedSharedBytes = mhc::sm90::kMaxSharedBytes - 15 * 1024;
 
 struct Sm90FusedParams {
   mhc::sm90::Arguments boundary;

@@ -19,9 +19,9 @@ class TwoShot {
   [[nodiscard]] SENNIT_DEVICE uint32_t first_sum() const { return world_ * owners_.pitch; }
 
   // Waits for nobody.
-  template <int kDepth = 4, class Get>
+  template <int kDepth = 4, int kCrew = kWorkers, class Get>
   SENNIT_DEVICE void scatter(Range chunk, uint32_t worker, Get get) const {
-    stream_units<kDepth>(chunk, worker, get, [&](uint32_t packet, const Payload& term) {
+    stream_units<kDepth, kCrew>(chunk, worker, get, [&](uint32_t packet, const Payload& term) {
       const uint32_t index = owners_.round_of(packet) * kSpanPackets + packet % kSpanPackets;
       if (const int to = owner(packet); to != link_.rank()) {
         link_.send(link_.inbox(to).data[link_.rank() * owners_.pitch + index], term);
@@ -30,11 +30,11 @@ class TwoShot {
   }
 
   // Sums what this rank owns of the chunk, and sends it to every rank, itself included.
-  template <class T, int kBatch, class Get>
+  template <class T, int kBatch, int kCrew = kWorkers, class Get>
   SENNIT_DEVICE void reduce(Range chunk, uint32_t worker, Get get) {
     const uint32_t last = owned_before(chunk.last);
     SENNIT_NO_UNROLL
-    for (uint32_t index = owned_before(chunk.first) + worker; index < last; index += kWorkers) {
+    for (uint32_t index = owned_before(chunk.first) + worker; index < last; index += kCrew) {
       const uint32_t packet =
           (index / kSpanPackets * world_ + link_.rank()) * kSpanPackets + index % kSpanPackets;
       Sum<T, Payload> sum;

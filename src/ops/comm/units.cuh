@@ -66,18 +66,19 @@ SENNIT_DEVICE Unit poison() {
 }
 
 // Calls use(index, get(index)) for this worker's indices in `range`, with kDepth of the gets in flight.
-template <int kDepth, class Get, class Use>
+// There are kCrew workers.
+template <int kDepth, int kCrew = kWorkers, class Get, class Use>
 SENNIT_DEVICE void stream_units(Range range, uint32_t worker, Get get, Use use) {
   SENNIT_NO_UNROLL
-  for (uint32_t index = range.first + worker; index < range.last; index += kDepth * kWorkers) {
+  for (uint32_t index = range.first + worker; index < range.last; index += kDepth * kCrew) {
     decltype(get(index)) units[kDepth] = {};
     SENNIT_UNROLL
     for (int i = 0; i < kDepth; ++i) {
-      if (index + i * kWorkers < range.last) units[i] = get(index + i * kWorkers);
+      if (index + i * kCrew < range.last) units[i] = get(index + i * kCrew);
     }
     SENNIT_UNROLL
     for (int i = 0; i < kDepth; ++i) {
-      if (index + i * kWorkers < range.last) use(index + i * kWorkers, units[i]);
+      if (index + i * kCrew < range.last) use(index + i * kCrew, units[i]);
     }
   }
 }

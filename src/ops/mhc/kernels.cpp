@@ -24,17 +24,16 @@ bool accepts_type(const KernelSpec& /*kernel*/, const Shape& shape) {
 constexpr std::array kAcceptsType{accepts_type<Type::kBFloat16>, accepts_type<Type::kFloat16>,
                                   accepts_type<Type::kFloat32>};
 
-template <int kStages>
-KernelSpec sm90_boundary(const char* source) {
-  return {.name = fmt::format("mhc_sm90_{}_s{}", source, kStages),
+KernelSpec sm90_boundary(const char* source, int stages) {
+  return {.name = fmt::format("mhc_sm90_{}_s{}", source, stages),
           .source = "ops/mhc/sm90.cu",
-          .defines = {fmt::format("SENNIT_STAGES={}", kStages)},
-          .features = {"cp_async", "mma_bf16", "fp8_convert", "pdl", "setmaxnreg"},
+          .defines = {fmt::format("SENNIT_STAGES={}", stages)},
+          .features = {"cp_async", "mma_bf16", "fp8_convert", "pdl", "tma", "setmaxnreg"},
           .targets = {"sm_90a"},
           .order = "slices",
           .threads = sm90::kThreads,
-          .shared_bytes = sizeof(sm90::Shared<kStages>),
-          .variant = kSm90Boundary,
+          .shared_bytes = sm90::kMaxSharedBytes,
+          .variant = kSm90Boundary - stages,
           .accepts = accepts_tuned};
 }
 
@@ -50,9 +49,7 @@ void add_sm90(Op op, std::vector<KernelSpec>& kernels) {
                        .accepts = accepts_tuned});
   } else {
     const char* source = op == Op::kMhcPostPre ? "mix" : op == Op::kMhcExpandPre ? "expand" : "residual";
-    kernels.push_back(sm90_boundary<3>(source));
-    kernels.push_back(sm90_boundary<4>(source));
-    kernels.push_back(sm90_boundary<2>(source));
+    for (const int stages : {3, 4, 2}) kernels.push_back(sm90_boundary(source, stages));
   }
   kernels[first].suits = always;
   kernels[first].rule = "bf16, 4 streams and a hidden size that is a multiple of 1024";

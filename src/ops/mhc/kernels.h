@@ -7,8 +7,8 @@
 namespace sennit::mhc {
 
 // KernelSpec::variant is one of these, or for a portable kernel the tokens that a block takes.
-inline constexpr int kSm90Boundary = -1;
-inline constexpr int kSm90Post = -2;
+inline constexpr int kSm90Post = -1;
+inline constexpr int kSm90Boundary = -10;  // less the most stages that it uses
 
 pack::OpSpec describe(Op op);
 

@@ -1,7 +1,7 @@
 // Grids and arguments for the mHC kernels.
 #pragma once
 
-#include "ops/mhc/sm90_params.h"
+#include "ops/mhc/sm90_plan.h"
 #include "pack/dispatch.h"
 
 namespace sennit::mhc {
@@ -18,8 +18,8 @@ size_t sm90_workspace_size(int64_t tokens, int64_t hidden);
 
 size_t workspace_needed(DLDevice device, Type type, int64_t tokens, int64_t streams, int64_t hidden);
 
-sm90::Arguments sm90_arguments(device::Device& gpu, const Params& p, const Placement& placement);
-int sm90_blocks(const sm90::Arguments& arguments, int sm_count);
+sm90::Arguments sm90_arguments(device::Device& gpu, const Params& p, const Placement& placement,
+                               const sm90::Room& room);
 
 void launch(device::Device& gpu, const pack::LoadedKernel& kernel, const Params& params,
             const Placement& placement);

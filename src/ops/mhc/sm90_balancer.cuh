@@ -2,93 +2,94 @@
 #pragma once
 
 #include "ops/mhc/mixes.h"
+#include "ops/mhc/sm90_epoch.cuh"
+#include "ops/mhc/sm90_exchange.cuh"
 #include "ops/mhc/sm90_schedule.cuh"
-#include "ops/mhc/sm90_step1.cuh"
 
 namespace sennit::mhc::sm90 {
 
-inline constexpr int kSquaresLane = kOutputs;
+// Sinkhorn is one long chain, which takes a warp as long for 32 tokens as for one. So it is put off.
+class CombMixes {
+ public:
+  SENNIT_DEVICE CombMixes(const Params& p, Backlog& backlog) : p_(p), backlog_(backlog) {}
 
-// This lane's sum over the slices, in their order. `meanwhile` runs while the first loads are in flight.
-template <class Meanwhile>
-SENNIT_DEVICE float sum_slices(const Arguments& a, uint32_t token, Meanwhile meanwhile) {
-  constexpr int kBatch = 28;  // H = 7168 in one trip to L2
-  constexpr int kPitch = sizeof(Sums) / sizeof(float);
-  const Sums& first = a.sums[int64_t{token / kTileTokens} * a.slices];
-  const uint32_t slot = token % kTileTokens;
-  const float* term = gpu::lane() < kOutputs ? &first.products[slot][gpu::lane()] : &first.squares[slot];
-  float sum = 0;
-  SENNIT_NO_UNROLL
-  for (int left = a.slices; left > 0; left -= kBatch, term += kBatch * kPitch) {
-    float terms[kBatch];
-    SENNIT_UNROLL
-    for (int i = 0; i < kBatch; ++i) terms[i] = i / 4 * 4 < left ? __ldcg(term + i * kPitch) : 0;
-    if (left == a.slices) meanwhile();
-    SENNIT_UNROLL
-    for (int i = 0; i < kBatch; ++i) sum += terms[i];
+  [[nodiscard]] SENNIT_DEVICE bool full() const { return count_ == kLanes; }
+
+  SENNIT_DEVICE void add(uint32_t token, float own_logit) {
+    const float power = expf(own_logit - gpu::lanes_max<kStreams>(own_logit));
+    const float share = fmaf(power, reciprocal(gpu::lanes_sum<kStreams>(power)), p_.sinkhorn_eps);
+    const uint32_t entry = gpu::lane() - 2 * kStreams;
+    if (entry < kStreams * kStreams) backlog_.shares[entry][count_] = share;
+    if (gpu::lane() == count_++) token_ = token;
   }
-  return sum;
-}
 
-// The softmax runs across lanes. Sinkhorn is quicker with no shuffles, so every lane runs all of it.
-SENNIT_DEVICE void write_comb_mix(const Params& p, int64_t token, float own_logit) {
-  const float power = expf(own_logit - gpu::lanes_max<kStreams>(own_logit));
-  const float share = fmaf(power, reciprocal(gpu::lanes_sum<kStreams>(power)), p.sinkhorn_eps);
-  float m[kStreams][kStreams];
-  SENNIT_UNROLL
-  for (int i = 0; i < kStreams * kStreams; ++i)
-    m[i / kStreams][i % kStreams] = gpu::from_lane(share, 2 * kStreams + i);
-  sinkhorn(m, p.sinkhorn_eps, p.sinkhorn_iters);
-  if (gpu::lane() != 0) return;
-  SENNIT_UNROLL
-  for (int i = 0; i < kStreams; ++i) {
-    reinterpret_cast<float4*>(p.new_comb_mix)[token * kStreams + i] = {m[i][0], m[i][1], m[i][2], m[i][3]};
+  SENNIT_DEVICE void write() {
+    __syncwarp();
+    if (gpu::lane() < count_) {
+      float m[kStreams][kStreams];
+      SENNIT_UNROLL
+      for (int i = 0; i < kStreams * kStreams; ++i)
+        m[i / kStreams][i % kStreams] = backlog_.shares[i][gpu::lane()];
+      sinkhorn(m, p_.sinkhorn_eps, p_.sinkhorn_iters);
+      float4* to = reinterpret_cast<float4*>(p_.new_comb_mix) + int64_t{token_} * kStreams;
+      SENNIT_UNROLL
+      for (int i = 0; i < kStreams; ++i) to[i] = {m[i][0], m[i][1], m[i][2], m[i][3]};
+    }
+    __syncwarp();
+    count_ = 0;
   }
-}
 
-// The balancers take turns to feed the collapse: first a token, so that it can start loading, and then
-// its weights. Sinkhorn comes last, off the path to y.
-SENNIT_DEVICE void balance_tokens(const Arguments& a, int balancer, Mailbox& mailbox) {
+ private:
+  const Params& p_;
+  Backlog& backlog_;
+  uint32_t token_ = 0;
+  int count_ = 0;
+};
+
+// Gives the writers each token's weights, and then the token for the slot that it leaves.
+SENNIT_DEVICE void balance_tokens(const Arguments& a, Shared& shared) {
   const Params& p = a.call;
   const int lane = gpu::lane();
-  TokenQueue queue(a);
-  if (balancer != 0) first_token_taken().sync();  // a few tokens should spread over all blocks
-  queue.request();
+  TokenQueue queue(a.plan);
+  if (queue.oldest >= p.tokens) return;
+  Epoch epoch(a, false);
   const float scale = lane < p.outputs ? p.scale[scale_index(lane, kStreams)] : 0;
   const float base = lane < p.outputs ? p.base[lane] : 0;
-  bool first = balancer == 0;
-  const auto hand_over = [&](uint32_t token) {
-    if (lane == 0) mailbox.token[balancer] = token;
-    token_ready(balancer).sync();
-    if (first) first_token_taken().arrive();
-    first = false;
-  };
+  epoch.learn();
+  Receiver receiver(a, epoch.tag());
+  CombMixes comb_mixes(p, shared.backlog);
 
-  uint32_t token = queue.receive();
-  while (token < p.tokens) {
+  uint64_t last_handover = 0;
+  for (uint32_t turn = 0; queue.oldest < p.tokens; ++turn) {
+    const uint32_t token = queue.oldest;
     const int64_t at = int64_t{token} * kStreams + lane % kStreams;
     const float given = p.pre_mix != nullptr ? p.pre_mix[at] : 0;
-    const bool valid = queue.await(token);
-    float sum = sum_slices(a, token, [&] {
-      hand_over(token);
-      queue.request();
-    });
+    float sum = receiver.receive(token);
+    const bool draws = queue.draws(a);
+    const uint32_t ticket = draws ? epoch.draw_token() : 0;
+    const bool valid = !receiver.timed_out();
     if (!valid) sum = __uint_as_float(0x7FFFFFFFU);  // NaNs cannot pass for right
 
-    const float inverse = inverse_rms(gpu::from_lane(sum, kSquaresLane), kStreams * p.hidden, p.rms_eps);
+    const float inverse = inverse_rms(gpu::from_lane(sum, kOutputs), kStreams * p.hidden, p.rms_eps);
     const float own_logit = logit(sum, inverse, scale, base);
     const float gate = sigmoid(own_logit);
-    if (lane < kStreams) mailbox.weights[lane] = p.pre_mix != nullptr && valid ? given : gate + p.pre_eps;
-    weights_ready(balancer).sync();
+    if (turn != 0) token_ready(shared).wait(last_handover);  // the writers have read the last weights
+    if (lane < kStreams)
+      shared.mailbox.weights[lane] = p.pre_mix != nullptr && valid ? given : gate + p.pre_eps;
+    weights_ready(shared).arrive();
     if (lane < kStreams && p.new_pre_mix != nullptr) p.new_pre_mix[at] = gate + p.pre_eps;
-    const uint32_t next = queue.receive();
     if (p.new_comb_mix != nullptr) {
       if (lane / kStreams == 1) p.new_post_mix[at] = gate * p.post_scale;
-      write_comb_mix(p, token, own_logit);
+      comb_mixes.add(token, own_logit);
     }
-    token = next;
+
+    queue.advance(a.plan,
+                  draws ? TokenQueue::first_drawn(a.plan) + gpu::from_lane(ticket, 0) : TokenQueue::kNone);
+    if (lane == 0) shared.mailbox.next_token[turn % 2] = queue.newest;
+    last_handover = token_ready(shared).arrive();
+    Pace::tell(shared.mailbox, queue.newest);
+    if (comb_mixes.full() || queue.oldest >= p.tokens) comb_mixes.write();
   }
-  hand_over(token);
 }
 
 }  // namespace sennit::mhc::sm90

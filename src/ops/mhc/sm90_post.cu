@@ -23,5 +23,7 @@ extern "C" __global__ void __launch_bounds__(kPostThreads) mhc_sm90_post(const _
   }
   Words rows[kStreams];
   mix_streams(inputs, mixes, rows);
-  store_rows(p, token, column, rows);
+  gpu::bf16* first = static_cast<gpu::bf16*>(p.new_residual) + token * kStreams * p.hidden + column;
+  SENNIT_UNROLL
+  for (int j = 0; j < kStreams; ++j) gpu::store(first + j * p.hidden, rows[j]);
 }

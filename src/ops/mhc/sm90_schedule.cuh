@@ -1,162 +1,157 @@
-// How the roles of the Hopper boundary find their work and wait for each other.
+// How the roles of one block of the Hopper boundary find their work and wait for each other.
 #pragma once
 
 #include "gpu/handoff.cuh"
 #include "gpu/sync.cuh"
+#include "gpu/tma.cuh"
 #include "ops/mhc/sm90_params.h"
 
 namespace sennit::mhc::sm90 {
 
 using gpu::kLanes;
 
-inline constexpr int kFirstCollapseWarp = kMixerWarps;
-inline constexpr int kFirstPublisher = kFirstCollapseWarp + kCollapseWarps;
-inline constexpr int kFirstBalancer = kFirstPublisher + kPublishers;
+inline constexpr int kFirstWriter = kProjectorWarps;
+inline constexpr int kPorter = kFirstWriter + kWriterWarps;
 
-struct Handoffs {
-  uint64_t sums_free[kPublishers];
-  uint64_t sums_ready[kPublishers];
-  uint64_t token_ready[kBalancers];
-  uint64_t weights_ready[kBalancers];
-  uint64_t strand_drawn;
+// Between the porter and the projectors.
+using TileHandoff = gpu::Handoff<kProjectorWarps + 1>;
+SENNIT_DEVICE TileHandoff sums_ready(Shared& shared) { return {shared.barriers.sums_ready}; }
+SENNIT_DEVICE TileHandoff strand_found(Shared& shared) { return {shared.barriers.strand_found}; }
+
+// Between the balancer and the writers.
+using TokenHandoff = gpu::Handoff<kWriterWarps + 1>;
+SENNIT_DEVICE TokenHandoff weights_ready(Shared& shared) { return {shared.barriers.weights_ready}; }
+SENNIT_DEVICE TokenHandoff token_ready(Shared& shared) { return {shared.barriers.token_ready}; }
+
+SENNIT_DEVICE auto writer_barrier() { return gpu::NamedBarrier<kWriterWarps * kLanes>{1}; }
+
+// The last blocks come first, as they may have no strand.
+SENNIT_DEVICE uint32_t first_token() { return gridDim.x - 1 - blockIdx.x; }
+
+SENNIT_DEVICE bool has_own_strand(const Arguments& a) { return blockIdx.x < a.strands(); }
+
+// The tokens in a block's slots. It starts with its own, and draws the rest by ticket. The balancer and
+// the writers each keep a copy.
+struct TokenQueue {
+  static constexpr uint32_t kNone = INT32_MAX;
+
+  uint32_t oldest = first_token();
+  uint32_t newest;
+
+  SENNIT_DEVICE explicit TokenQueue(const Plan& plan) : newest(oldest + (plan.slots - 1) * gridDim.x) {}
+
+  SENNIT_DEVICE static uint32_t first_drawn(const Plan& plan) { return plan.slots * gridDim.x; }
+
+  // Whether one may follow the newest.
+  [[nodiscard]] SENNIT_DEVICE bool draws(const Arguments& a) const {
+    return max(newest, first_drawn(a.plan)) < a.call.tokens;
+  }
+
+  SENNIT_DEVICE void advance(const Plan& plan, uint32_t next) {
+    oldest = plan.slots == 1 ? next : newest;
+    newest = next;
+  }
 };
 
-SENNIT_DEVICE Handoffs& handoffs() {
-  __shared__ Handoffs words;
-  return words;
-}
-
-// Between the mixers and a publisher.
-using SumsHandoff = gpu::Handoff<kMixerWarps + 1>;
-SENNIT_DEVICE SumsHandoff sums_free(int publisher) { return {handoffs().sums_free[publisher]}; }
-SENNIT_DEVICE SumsHandoff sums_ready(int publisher) { return {handoffs().sums_ready[publisher]}; }
-SENNIT_DEVICE gpu::Handoff<kMixerWarps + kPublishers> strand_drawn() { return {handoffs().strand_drawn}; }
-
-// Between a balancer and the collapse.
-using TokenHandoff = gpu::Handoff<kCollapseWarps + 1>;
-SENNIT_DEVICE TokenHandoff token_ready(int balancer) { return {handoffs().token_ready[balancer]}; }
-SENNIT_DEVICE TokenHandoff weights_ready(int balancer) { return {handoffs().weights_ready[balancer]}; }
-
-SENNIT_DEVICE void init_handoffs() {
-  const int thread = static_cast<int>(threadIdx.x);
-  if (thread == 0) strand_drawn().init();
-  if (thread < kPublishers) sums_free(thread).init(), sums_ready(thread).init();
-  if (thread < kBalancers) token_ready(thread).init(), weights_ready(thread).init();
+// For the whole block.
+SENNIT_DEVICE void init(const Plan& plan, Shared& shared) {
+  if (threadIdx.x == 0) {
+    Barriers& all = shared.barriers;
+    for (uint64_t& barrier : all.tile_loaded) gpu::barrier_init(barrier, 1);
+    for (uint64_t& barrier : all.token_loaded) gpu::barrier_init(barrier, 1);
+    gpu::barrier_init(all.sums_free, kLanes);
+    gpu::barrier_init(all.head_start_over, kLanes);
+    gpu::barrier_init(all.fn_loaded, kProjectorWarps * kLanes);
+    sums_ready(shared).init();
+    strand_found(shared).init();
+    weights_ready(shared).init();
+    token_ready(shared).init();
+    shared.mailbox.newest_token = TokenQueue(plan).newest;
+    gpu::fence_for_copy_engine();
+  }
   __syncthreads();
 }
 
-SENNIT_DEVICE auto collapse_barrier() { return gpu::NamedBarrier<kCollapseWarps * kLanes>{9}; }
-SENNIT_DEVICE auto first_token_taken() { return gpu::NamedBarrier<kBalancers * kLanes>{10}; }
-SENNIT_DEVICE auto state_released() { return gpu::NamedBarrier<(kPublishers + kBalancers) * kLanes>{11}; }
-
-// One slice of every groups-th tile.
+// One slice of every groups-th tile. Neighbouring blocks get the same slice, and so share loads of fn.
 struct Strand {
-  int index;
+  uint32_t index;
   int slice;
-  int first_tile;
-  int tiles;
+  uint32_t first_tile;
 
-  SENNIT_DEVICE Strand(const Arguments& a, uint32_t ticket)
-      : index(static_cast<int>(ticket)),
-        slice(static_cast<int>(ticket % a.slices)),
-        first_tile(static_cast<int>(ticket / a.slices)),
-        tiles(ceil_div<uint32_t>(a.tiles() - first_tile, a.groups)) {}
+  SENNIT_DEVICE Strand(const Plan& plan, uint32_t number)
+      : index(number), slice(static_cast<int>(number / plan.groups)), first_tile(number % plan.groups) {}
 
-  [[nodiscard]] SENNIT_DEVICE int tile(const Arguments& a, int step) const {
-    return first_tile + step * a.groups;
-  }
+  [[nodiscard]] SENNIT_DEVICE bool is_first() const { return index == blockIdx.x; }
 };
 
-// Runs body(strand) for each strand that this block draws. Mixers and publishers call it together.
-template <class Body>
-SENNIT_DEVICE void for_each_strand(const Arguments& a, Mailbox& mailbox, Body body) {
-  for (int round = 0;; round ^= 1) {
-    if (threadIdx.x == 0) mailbox.strand[round] = gpu::draw_ticket(a.state->strand_ticket);
-    strand_drawn().sync();
-    const uint32_t ticket = mailbox.strand[round];
-    if (ticket >= a.strands()) return;
-    body(Strand(a, ticket));
+// Runs body(strand) for this block's own strands, and then for any that others have left. The projectors
+// and the porter call it together, and the porter's find() puts those in the mailbox.
+template <class Find, class Body>
+SENNIT_DEVICE void for_each_strand(const Arguments& a, Shared& shared, Find find, Body body) {
+  for (uint32_t own = blockIdx.x;; own += gridDim.x) {
+    uint32_t strand = own;
+    if (own >= a.strands()) {
+      find();
+      strand_found(shared).sync();
+      strand = shared.mailbox.strand;
+      if (strand == a.strands()) return;
+    }
+    body(Strand(a.plan, strand));
   }
 }
 
-// The tokens that one warp draws, and its waits for their tiles.
-class TokenQueue {
+// Keeps a strand from running so far ahead that its inputs leave L2 before the writers fetch them. It goes
+// by its own block's newest token, which costs no trip to L2. That is only for speed, so it gives way to
+// writers that do not move: they may be waiting for a strand that nobody has yet. For a whole warp.
+class Pace {
  public:
-  SENNIT_DEVICE explicit TokenQueue(const Arguments& a) : a_(a), epoch_(gpu::peek(a.state->epoch)) {}
+  SENNIT_DEVICE Pace(const Plan& plan, Mailbox& mailbox) : plan_(plan), mailbox_(mailbox) {}
 
-  // Starts the trip to L2 that `receive` ends.
-  SENNIT_DEVICE void request() {
-    if (gpu::lane() == 0) ticket_ = gpu::draw_ticket(a_.state->token_ticket);
+  // For a strand that is late already.
+  SENNIT_DEVICE void waive() { newest_ = TokenQueue::kNone; }
+
+  SENNIT_DEVICE static void tell(Mailbox& mailbox, uint32_t newest) {
+    if (gpu::lane() == 0) atomicMax(&mailbox.newest_token, newest);
   }
 
-  // The token that was last requested, which is past the end if none was left.
-  SENNIT_DEVICE uint32_t receive() {
-    const uint32_t token = gpu::from_lane(ticket_, 0);
-    if (token >= a_.call.tokens) state_released().arrive();
-    return token;
+  [[nodiscard]] SENNIT_DEVICE bool allows(uint32_t tile) {
+    if (within_lead(tile)) return true;
+    newest_ = look();
+    return within_lead(tile) || newest_ == stuck_at_;
   }
 
-  // Returns once every slice of `token` is published. False after a timeout.
-  SENNIT_DEVICE bool await(uint32_t token) {
-    const uint32_t tile = token / kTileTokens;
-    const uint32_t step = tile / a_.groups;
-    uint64_t* tags = a_.state->tags[step % kPublishers] + tile % a_.groups * a_.slices;
-    Watch watch{0, 0};
-    for (uint32_t polls = 1; !timed_out_ && !published(tags, step); ++polls) {
-      if (polls % 1024 == 0) timed_out_ = stalled(watch);
-      __nanosleep(polls < 64 ? 20 : 500);
+  SENNIT_DEVICE void hold_back(uint32_t tile) {
+    SENNIT_NO_UNROLL
+    for (int naps = 0; !allows(tile); ++naps) {
+      __nanosleep(kNapNanoseconds);
+      if (naps == kPatience) stuck_at_ = newest_;
     }
-    gpu::acquire_fence();
-    __syncwarp();
-    return !timed_out_;
+  }
+
+  // Whether the block's first token gets its sums in good time.
+  [[nodiscard]] SENNIT_DEVICE bool writers_move() const {
+    SENNIT_NO_UNROLL
+    for (int naps = 0; naps < kPatience; ++naps) {
+      if (look() != TokenQueue(plan_).newest) return true;
+      __nanosleep(kNapNanoseconds);
+    }
+    return false;
   }
 
  private:
-  struct Watch {
-    uint64_t since;
-    uint32_t progress;
-  };
+  static constexpr int kNapNanoseconds = 100;
+  static constexpr int kPatience = 256;
 
-  SENNIT_DEVICE bool published(uint64_t* tags, uint32_t step) const {
-    bool all = true;
-    SENNIT_NO_UNROLL
-    for (int slice = gpu::lane(); slice < a_.slices; slice += kLanes) {
-      all &= static_cast<int64_t>(gpu::poll(tags[slice]) - epoch_) > step;
-    }
-    return __all_sync(gpu::kAllLanes, all);
+  SENNIT_DEVICE bool within_lead(uint32_t tile) const { return tile * kTileTokens <= newest_ + plan_.lead; }
+
+  SENNIT_DEVICE uint32_t look() const {
+    return gpu::from_lane(gpu::lane() == 0 ? atomicMax(&mailbox_.newest_token, 0) : 0, 0);
   }
 
-  // A few SMs may take long to reach a tile, so only a launch in which no tag moves is stalled.
-  SENNIT_DEVICE bool stalled(Watch& watch) const {
-    uint32_t progress = 0;
-    SENNIT_NO_UNROLL
-    for (int strand = gpu::lane(); strand < a_.strands(); strand += kLanes) {
-      progress += static_cast<uint32_t>(gpu::poll(a_.state->tags[0][strand]));
-    }
-    progress = gpu::lanes_sum(progress);
-    const uint64_t now = gpu::from_lane(gpu::nanoseconds(), 0);
-    if (watch.since == 0 || progress != watch.progress) watch = {now, progress};
-    if (static_cast<int64_t>(now - watch.since) < static_cast<int64_t>(a_.timeout_ns)) return false;
-    if (gpu::lane() == 0) gpu::report_timeout(a_.timeout_flag);
-    return true;
-  }
-
-  const Arguments& a_;
-  uint64_t epoch_;
-  uint32_t ticket_ = 0;
-  bool timed_out_ = false;
+  const Plan& plan_;
+  Mailbox& mailbox_;
+  uint32_t newest_ = 0;
+  uint32_t stuck_at_ = UINT32_MAX;
 };
-
-// The last block to finish with the State readies it for the next launch. That overlaps its last
-// token's arithmetic, so safety under replay adds nothing to the launch's latency.
-SENNIT_DEVICE void retire(const Arguments& a, uint64_t epoch) {
-  state_released().sync();
-  if (gpu::lane() != 0) return;
-  State& state = *a.state;
-  if (gpu::shared_word(state.retired_blocks).fetch_add(1, cuda::memory_order_acq_rel) != gridDim.x - 1)
-    return;
-  state.epoch = epoch + a.tiles();
-  state.strand_ticket = state.token_ticket = state.retired_blocks = 0;
-}
 
 }  // namespace sennit::mhc::sm90

@@ -11,6 +11,12 @@ using Quad = gpu::Vector<float, 4>;
 
 inline constexpr int kVector = 8;  // the bf16 values in Words
 
+// A thread's eight values of x. They may lie past the end of the batch or the row.
+struct OwnX {
+  uint32_t token;
+  uint32_t column;
+};
+
 // `inputs` is the streams and then x; `mixes` is comb_mix and then post_mix.
 SENNIT_DEVICE void mix_streams(const Words (&inputs)[kStreams + 1], const Quad (&mixes)[kStreams + 1],
                                Words (&rows)[kStreams]) {
@@ -30,6 +36,31 @@ SENNIT_DEVICE void mix_streams(const Words (&inputs)[kStreams + 1], const Quad (
   }
 }
 
+// R, from whichever inputs the op has. input(row) and mix(row) are in the order that mix_streams takes.
+template <Source kSource, class Input, class Mix>
+SENNIT_DEVICE void make_rows(Input input, Mix mix, Words (&rows)[kStreams]) {
+  if constexpr (kSource == Source::kMix) {
+    Words inputs[kStreams + 1];
+    Quad mixes[kStreams + 1];
+    SENNIT_UNROLL
+    for (int row = 0; row <= kStreams; ++row) inputs[row] = input(row), mixes[row] = mix(row);
+    mix_streams(inputs, mixes, rows);
+  } else {
+    SENNIT_UNROLL
+    for (int j = 0; j < kStreams; ++j) rows[j] = input(kSource == Source::kExpand ? kStreams : j);
+  }
+}
+
+template <Source kSource>
+SENNIT_DEVICE constexpr bool reads_row(int row) {
+  return kSource == Source::kMix || (row == kStreams) == (kSource == Source::kExpand);
+}
+
+template <Source kSource>
+SENNIT_DEVICE constexpr int rows_read() {
+  return reads_row<kSource>(0) * kStreams + reads_row<kSource>(kStreams);
+}
+
 // Row `row` of a token's inputs and of its mixes, in the order that mix_streams takes them.
 SENNIT_DEVICE const gpu::bf16* input_row(const Params& p, int64_t token, int row) {
   return row == kStreams ? static_cast<const gpu::bf16*>(p.x) + token * p.hidden
@@ -39,12 +70,6 @@ SENNIT_DEVICE const gpu::bf16* input_row(const Params& p, int64_t token, int row
 SENNIT_DEVICE const Quad* mix_row(const Params& p, int64_t token, int row) {
   return row == kStreams ? reinterpret_cast<const Quad*>(p.post_mix) + token
                          : reinterpret_cast<const Quad*>(p.comb_mix) + token * kStreams + row;
-}
-
-SENNIT_DEVICE void store_rows(const Params& p, int64_t token, int column, const Words (&rows)[kStreams]) {
-  gpu::bf16* first = static_cast<gpu::bf16*>(p.new_residual) + token * kStreams * p.hidden + column;
-  SENNIT_UNROLL
-  for (int j = 0; j < kStreams; ++j) gpu::store(first + j * p.hidden, rows[j]);
 }
 
 }  // namespace sennit::mhc::sm90

@@ -15,7 +15,8 @@ inline constexpr int kWarps = kTileTokens;  // a warp copies one token of a tile
 inline constexpr int kBands = sm90::kOutputs / 8;
 
 // One slice of one row of each token in a tile.
-using TileRow = uint16_t[kTileTokens][sm90::Stage::kPitch];
+// Tokens lie 16 banks apart, so that two tokens' 64 bytes are read without a conflict.
+using TileRow = uint16_t[kTileTokens][kSliceWidth + 32];
 
 struct alignas(16) SumsShared {
   static constexpr int kStages = 4;

@@ -1,7 +1,8 @@
 // What the two Hopper passes share: a block's walk over its tiles, and dot products within a token.
 #pragma once
 
-#include "ops/mhc/sm90_mixer.cuh"
+#include "gpu/sync.cuh"
+#include "ops/mhc/sm90_projection.cuh"
 #include "ops/mhc_backward/sm90_params.h"
 
 namespace sennit::mhc::backward {

@@ -48,7 +48,7 @@ class SumsPass {
         Quad* to = reinterpret_cast<Quad*>(own.rest[own_row()]) + (quad - kProductQuads);
         if (holds_dots()) *to = reinterpret_cast<const Quad*>(&sums[tile])[quad];
       }
-      sm90::project(weights.fn, rows[tile], own.forward);
+      sm90::Projection(weights.fn, rows[tile]).store(own.forward);
     }
   }
 

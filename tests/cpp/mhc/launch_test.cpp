@@ -24,8 +24,7 @@ class MhcLaunch : public device::cuda::FakeDriverTest {
   sm90::Arguments launch_boundary(Stream& stream, int tokens, int hidden) {
     sm90::Arguments arguments{};
     on_launch_ = [&](const void* given) { arguments = *static_cast<const sm90::Arguments*>(given); };
-    launch_kernel(*std::ranges::find(post_pre_.kernels, kSm90Boundary, &pack::KernelSpec::variant), stream,
-                  tokens, hidden);
+    launch_kernel(post_pre_.kernels.front(), stream, tokens, hidden);
     on_launch_ = nullptr;
     return arguments;
   }
@@ -52,7 +51,8 @@ TEST_F(MhcLaunch, NoArgumentTellsTwoCallsApart) {
   const sm90::Arguments first = launch_boundary(stream, 200, 7168);
   const sm90::Arguments second = launch_boundary(stream, 200, 7168);
   const auto fields = [](const sm90::Arguments& a) {
-    return std::tuple(a.sums, a.state, a.timeout_flag, a.timeout_ns, a.slices, a.groups, a.lead);
+    return std::tuple(a.state, a.timeout_flag, a.timeout_ns,
+                      bits_as<std::array<int32_t, sizeof(a.plan) / 4>>(a.plan));
   };
   EXPECT_EQ(fields(first), fields(second));
   EXPECT_EQ(first.timeout_flag, gpu_->timeout_flag());
@@ -74,8 +74,9 @@ TEST_F(MhcLaunch, TheGridAndTheStrandsFitAnyPartition) {
         const sm90::Arguments arguments = launch_boundary(stream, tokens, hidden);
         SCOPED_TRACE(testing::Message() << sms << " SMs, T " << tokens << ", H " << hidden);
         ASSERT_TRUE(launches_.back().blocks >= 1 && launches_.back().blocks <= sms);
-        ASSERT_TRUE(arguments.groups >= 1 && arguments.groups <= ceil_div(tokens, sm90::kTileTokens));
-        ASSERT_LE(arguments.groups * arguments.slices, sm90::kMaxStrands);
+        ASSERT_TRUE(arguments.plan.groups >= 1 &&
+                    arguments.plan.groups <= ceil_div(tokens, sm90::kTileTokens));
+        ASSERT_LE(arguments.plan.groups * arguments.plan.slices, sm90::kMaxStrands);
       }
     }
   }
