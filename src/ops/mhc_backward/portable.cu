@@ -20,7 +20,7 @@ SENNIT_DEVICE void portable_sums(const Arguments& a) {
     const int token = static_cast<int>(blockIdx.x / a.slices) * kTileTokens + patch % kRuns * kTokens;
     const int output = patch / kRuns * kRows;
     float sums[kTokens][kRows + 1]{};  // the last is the squares
-    SENNIT_NO_UNROLL
+    SENNIT_UNROLL_BY(kColumnsOf<R> == 1 ? 2 : 1)
     for (int column = slice * kPortableSliceWidth + gpu::lane() * kColumnsOf<R>; column < end;
          column += kLanes * kColumnsOf<R>) {
       R values[kTokens];

@@ -21,6 +21,7 @@ struct Span {
 
 template <int kN>
 SENNIT_DEVICE void differentiate_fn(const Arguments& a, const Span& span) {
+  constexpr int kBatch = 32 / kN;  // tokens whose loads are in flight together
   constexpr int kLastQuad = kOutputsOf<kN> / 4 - 1;
   const Params& p = a.gradients.call;
   if (span.column >= p.hidden) return;
@@ -28,15 +29,23 @@ SENNIT_DEVICE void differentiate_fn(const Arguments& a, const Span& span) {
   const int column = span.rest % p.streams * p.hidden + span.column;
   const int first = kOutputsOf<kN> > kPortableOutputs ? span.rest / p.streams * kPortableOutputs : 0;
   float sums[kPortableOutputs]{};
-#pragma unroll 4
-  for (int token = span.group; token < p.tokens; token += a.groups) {
-    const float value = Run<1>::load(p.type, p.rows(), token * width + column)[0];
-    const auto* products = reinterpret_cast<const Quad*>(static_cast<const Factors<kN>*>(a.factors) + token);
+  SENNIT_NO_UNROLL
+  for (int start = span.group; start < p.tokens; start += kBatch * a.groups) {
+    const auto token = [&](int t) { return min(start + t * a.groups, p.tokens - 1); };
+    float values[kBatch];
     SENNIT_UNROLL
-    for (int i = 0; i < kPortableOutputs; i += 4) {
-      const Quad quad = products[min((first + i) / 4, kLastQuad)];
+    for (int t = 0; t < kBatch; ++t) values[t] = Run<1>::load(p.type, p.rows(), token(t) * width + column)[0];
+    SENNIT_UNROLL
+    for (int t = 0; t < kBatch; ++t) {
+      const float value = start + t * a.groups < p.tokens ? values[t] : 0;
+      const auto* products =
+          reinterpret_cast<const Quad*>(static_cast<const Factors<kN>*>(a.factors) + token(t));
       SENNIT_UNROLL
-      for (int k = 0; k < 4; ++k) sums[i + k] = multiply_add(quad[k], value, sums[i + k]);
+      for (int i = 0; i < kPortableOutputs; i += 4) {
+        const Quad quad = products[min((first + i) / 4, kLastQuad)];
+        SENNIT_UNROLL
+        for (int k = 0; k < 4; ++k) sums[i + k] = multiply_add(quad[k], value, sums[i + k]);
+      }
     }
   }
   SENNIT_UNROLL
@@ -103,8 +112,9 @@ SENNIT_DEVICE Streams<R, kN> find_row_gradients(const Gradients& g, const Factor
     gradient.runs[j].add(factors.weights[j], of_u);
     gradient.runs[j].add(factors.rows, rows.runs[j]);
   }
+  constexpr int kRowsInFlight = 32 / (kN * kColumnsOf<R>);  // of fn
   const int last = column + (p.streams - 1) * p.hidden;
-  SENNIT_NO_UNROLL
+  SENNIT_UNROLL_BY(kRowsInFlight)
   for (int o = 0; o < p.outputs; ++o) {
     const float* row = p.fn + o * p.streams * p.hidden;
     SENNIT_UNROLL
