@@ -76,17 +76,17 @@ def test_every_kernel(card, make_group, name, world, shape):
 
 @each_collective
 def test_one_resident_block_a_rank_and_a_registered_input(card, make_group, name):
-    group, xs = make_group(2), draw(2, (2, 9000), torch.float32)
+    group, buffer = make_group(2), torch.empty(2, 4500)
     card.resident = 1
-    right = expected(name, xs)
-    assert group.comms[0].register(xs[0])
+    assert group.comms[0].register(buffer)
     kernel = f"comm_{name}_pull{'_one_shot' if name == 'all_reduce' else ''}"
+    calls = [draw(2, buffer.shape, torch.float32, seed=seed) for seed in range(12)]
 
     def body(comm):
-        out = call(comm, name, xs[comm.rank])
-        xs[comm.rank].fill_(torch.nan)  # no peer may still be reading it
-        return out
+        """Rank 0 overwrites its buffer as soon as a call ends, when its peer must be done with it."""
+        return [call(comm, name, xs[1] if comm.rank == 1 else buffer.copy_(xs[0])) for xs in calls]
 
+    right = list(zip(*(expected(name, xs) for xs in calls), strict=True))
     assert_same_bits(group.run(body, f"comm.{name}", kernel), right)
 
 

@@ -1,7 +1,8 @@
 // Runs launches on one thread, with a fibre for each lane.
 //
 // A seed decides everything: the order in which blocks start, which resident wave runs next and for how
-// long, and the order of its lanes. A lane runs until it exchanges, meets a barrier or touches an atomic.
+// long, the order of its lanes, and which launches lag. A lane runs until it exchanges, meets a barrier or
+// touches an atomic.
 #include <cstdio>
 #include <list>
 #include <memory>
@@ -67,6 +68,7 @@ struct Grid {
   const Launch* launch;
   std::span<std::byte> declared_shared;
   std::vector<uint32_t> waiting;
+  size_t slowness;  // it takes one in this many of its turns
   std::list<Block> resident{};
 };
 
@@ -232,6 +234,7 @@ void pass_time_if_stuck() {
 const Launch* run_until_one_ends() {
   for (;;) {
     const auto grid = any_of(machine.grids);
+    if (below(grid->slowness) != 0) continue;
     if (const auto block = any_of(grid->resident); !take_turn(*block)) grid->resident.erase(block);
     admit_blocks(*grid);
     if (grid->resident.empty()) {
@@ -294,7 +297,7 @@ void emulator_start(const Launch* launch) {
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), machine.random);
   const auto declared = thread_local_segment(reinterpret_cast<const void*>(launch->entry));
-  admit_blocks(machine.grids.emplace_back(Grid{launch, declared, std::move(order)}));
+  admit_blocks(machine.grids.emplace_back(Grid{launch, declared, std::move(order), below(3) == 0 ? 8U : 1U}));
 }
 
 // Runs all that have started until one ends, and returns it. After an error it drops them all.
