@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -135,6 +136,14 @@ def test_the_timer_gives_the_median_microseconds_a_call(monkeypatch):
 
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     assert timer.measure([call, call], CPU) == 3e6
+
+
+def test_a_prepared_timer_keeps_what_its_calls_read(device):
+    weight = torch.ones(8, device=device)
+    stopwatch, alive = timer.prepare([weight.neg], weight.device), weakref.ref(weight)
+    del weight
+    assert stopwatch(0) > 0
+    assert alive() is not None
 
 
 @pytest.mark.gpu

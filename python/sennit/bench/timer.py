@@ -54,11 +54,11 @@ def prepare(calls: Sequence[Call], device: torch.device) -> Callable[[float], fl
     if device.type != "cuda":
         return lambda seconds: 1e6 * _median(lambda: _wall_seconds(calls), seconds) / len(calls)
     with torch.inference_mode(), torch.cuda.device(device):
-        stream, graph, count = _fill_graph(calls)
+        stream, graph, rounds = _fill_graph(calls)
 
     def microseconds(seconds: float) -> float:
-        with torch.cuda.stream(stream):
-            return 1e6 * _median(lambda: _replay_seconds(graph), seconds) / count
+        with torch.cuda.stream(stream):  # this holds `calls`, and so the memory that the graph reads
+            return 1e6 * _median(lambda: _replay_seconds(graph), seconds) / (rounds * len(calls))
 
     return microseconds
 
@@ -158,7 +158,7 @@ def _wall_seconds(calls: Sequence[Call]) -> float:
 
 
 def _fill_graph(calls: Sequence[Call]) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph, int]:
-    """A graph of whole rounds of `calls`, with its stream and its number of calls."""
+    """A graph of whole rounds of `calls`, with its stream and its number of rounds."""
     torch.cuda.empty_cache()  # earlier graphs' memory, which a capture could not reclaim
     # On a side stream, since the default one cannot capture. A partition's stream is kept.
     caller = torch.cuda.current_stream()
@@ -171,7 +171,7 @@ def _fill_graph(calls: Sequence[Call]) -> tuple[torch.cuda.Stream, torch.cuda.CU
         rounds = max(1, min(int(_GRAPH_SECONDS / _replay_seconds(graph)), _MOST_CALLS // len(calls)))
         if rounds > 1:
             graph = _capture(list(calls) * rounds)
-        return stream, graph, rounds * len(calls)
+        return stream, graph, rounds
 
 
 def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
