@@ -83,10 +83,14 @@ SENNIT_DEVICE void balance_tokens(const Arguments& a, Shared& shared) {
       comb_mixes.add(token, own_logit);
     }
 
-    queue.advance(a.plan,
-                  draws ? TokenQueue::first_drawn(a.plan) + gpu::from_lane(ticket, 0) : TokenQueue::kNone);
-    if (lane == 0) shared.mailbox.next_token[turn % 2] = queue.newest;
-    last_handover = token_ready(shared).arrive();
+    if (queue.ends(a)) {
+      queue.advance(a.plan, TokenQueue::kNone);
+    } else {
+      const uint32_t drawn = TokenQueue::first_drawn(a.plan) + gpu::from_lane(ticket, 0);
+      queue.advance(a.plan, draws ? drawn : TokenQueue::kNone);
+      if (lane == 0) shared.mailbox.next_token[turn % 2] = queue.newest;
+      last_handover = token_ready(shared).arrive();
+    }
     Pace::tell(shared.mailbox, queue.newest);
     if (comb_mixes.full() || queue.oldest >= p.tokens) comb_mixes.write();
   }

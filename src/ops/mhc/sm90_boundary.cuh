@@ -52,10 +52,10 @@ SENNIT_DEVICE void warm_l2(const Arguments& a, int warp) {
   };
   const Params& p = a.call;
   const uint32_t tokens = min(min(p.tokens, kTokens), a.plan.lead);
+  prefetch(p.fn, p.outputs * kStreams * p.hidden * sizeof(float));
   prefetch(a.state, sizeof(State));
   prefetch(p.scale, sizeof(float));
   prefetch(p.base, p.outputs * sizeof(float));
-  prefetch(p.fn, p.outputs * kStreams * p.hidden * sizeof(float));
   if (kSource == Source::kMix) {
     prefetch(p.post_mix, tokens * sizeof(Quad));
     prefetch(p.comb_mix, tokens * kStreams * sizeof(Quad));
@@ -96,7 +96,6 @@ SENNIT_DEVICE void boundary(const Arguments& a, Input input = {}) {
   if (warp < kPorter) warm_l2<kSource>(a, warp - kFirstWriter);
   gpu::await_previous_kernel_only();
   if (warp < kPorter) {
-    input.before_writing();
     Writer<kSource>(a, shared, warp - kFirstWriter).run(input);
     input.after_writing();
   } else if (warp == kPorter) {

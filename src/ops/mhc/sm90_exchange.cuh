@@ -70,7 +70,7 @@ class Receiver {
   SENNIT_DEVICE float receive(uint32_t token) {
     Packet* packets = packets_of(a_.call, token);
     polls_ = 0;
-    if (a_.call.tokens > gridDim.x) await_quietly(packets);
+    if (a_.call.tokens > kEagerTokens * gridDim.x) await_quietly(packets);
     float2 sums{};
     SENNIT_NO_UNROLL
     for (int left = a_.plan.slices; left > 0;) {
@@ -91,6 +91,8 @@ class Receiver {
   }
 
  private:
+  static constexpr uint32_t kEagerTokens = 2;  // for each block. Up to there, latency matters most.
+
   // Returns how many slices it has added: all or none.
   template <int kSlices>
   SENNIT_DEVICE int try_to_add(const Packet* packets, float2& sums) const {

@@ -10,9 +10,6 @@ namespace sennit::mhc::sm90 {
 template <Quant kQuant>
 class RowOfY {
  public:
-  // A cast is one long chain, so several run side by side.
-  static constexpr int kBatch = kQuant == Quant::kNone ? 1 : 3;
-
   SENNIT_DEVICE RowOfY(const Params& p, uint32_t token, uint32_t column)
       : p_(p), at_(uint64_t{token} * static_cast<uint32_t>(p.hidden) + column) {
     if (kQuant != Quant::kNone) scale_ = p.y_scale.at(token, column / kGroup);
@@ -20,9 +17,9 @@ class RowOfY {
       shared_scale_ = p.y_shared_scale.at(shared_scale_row(token, p.shared_block_m), column / kGroup);
   }
 
-  // The next `count` slices, which are the first of `y`.
+  // The next kCount slices.
   template <int kCount>
-  SENNIT_DEVICE void write(const Words (&y)[kCount], int count) {
+  SENNIT_DEVICE void write(const Words (&y)[kCount]) {
     float amax[kCount];
     SENNIT_UNROLL
     for (int i = 0; i < kCount && kQuant != Quant::kNone; ++i) amax[i] = gpu::largest_magnitude(y[i]);
@@ -33,17 +30,16 @@ class RowOfY {
     }
     SENNIT_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const bool present = i == 0 || i < count;
-      if (present && (kQuant == Quant::kNone || p_.y != nullptr))
+      if (kQuant == Quant::kNone || p_.y != nullptr)
         gpu::store(static_cast<gpu::bf16*>(p_.y) + at_ + i * kStep, y[i]);
       if constexpr (kQuant != Quant::kNone) {
-        const uint2 bytes = gpu::scale_to_e4m3(y[i], write_scale(amax[i], i, present));
-        if (present) *reinterpret_cast<uint2*>(p_.y_fp8 + at_ + i * kStep) = bytes;
+        const uint2 bytes = gpu::scale_to_e4m3(y[i], write_scale(amax[i], i));
+        *reinterpret_cast<uint2*>(p_.y_fp8 + at_ + i * kStep) = bytes;
       }
     }
-    at_ += count * kStep;
-    scale_ += count * kStepQuads * p_.y_scale.quad_stride;
-    shared_scale_ += count * kStepQuads * p_.y_shared_scale.quad_stride;
+    at_ += kCount * kStep;
+    scale_ += kCount * kStepQuads * p_.y_scale.quad_stride;
+    shared_scale_ += kCount * kStepQuads * p_.y_shared_scale.quad_stride;
   }
 
  private:
@@ -54,9 +50,9 @@ class RowOfY {
 
   // emit_scale, with the same bits. No quotient here comes near the ends of the range, so one correction
   // rounds each of them rightly, and the branches of a general division are spared.
-  SENNIT_DEVICE float write_scale(float amax, int i, bool present) const {
+  SENNIT_DEVICE float write_scale(float amax, int i) const {
     constexpr float kLargest = fp8_largest(Type::kE4m3);
-    const bool stores = present && gpu::lane() % (kGroup / kVector) == 0;
+    const bool stores = gpu::lane() % (kGroup / kVector) == 0;
     const bool finite = amax != INFINITY;
     amax = fmaxf(amax, kSmallestAmax);
     const float guess = amax * (1 / kLargest);

@@ -20,10 +20,20 @@ struct Weights {
   static constexpr int kBands = kOutputs / 8;
   Words operands[kBands][kStreams][2];
 
+  SENNIT_DEVICE Weights(const Params& p, int slice) : Weights(p, slice, nullptr, [] {}) {}
+
   // Loads in flight take room in L1, so where shared memory leaves it little they go through `scratch`,
-  // which is then kWeightBytes of that.
-  SENNIT_DEVICE Weights(const Params& p, int slice, Words* scratch = nullptr) {
-    scratch == nullptr ? load(p, slice) : load_through(scratch, p, slice);
+  // which is then kWeightBytes of that. `await` returns once fn may be read. The compiler moves such a wait
+  // up to the last branch, so it is called this late to keep the arithmetic on addresses ahead of it.
+  template <class Await>
+  SENNIT_DEVICE Weights(const Params& p, int slice, Words* scratch, Await await) {
+    if (scratch == nullptr) {
+      await();
+      load(p, slice);
+    } else {
+      await();
+      load_through(scratch, p, slice);
+    }
     SENNIT_UNROLL
     for (int i = 0; i < kBands * kStreams * 2; ++i) split(operands[i / 8][i / 2 % 4][i % 2]);
   }
@@ -36,21 +46,25 @@ struct Weights {
 
   SENNIT_DEVICE void load(const Params& p, int slice) {
     SENNIT_UNROLL
-    for (int i = 0; i < kBands * kStreams * 2; ++i) {
-      operands[i / 8][i / 2 % 4][i % 2] =
-          find(p, i / 8 * 8 + own_row(), i / 2 % 4, slice * kSliceWidth + own_column())[i % 2];
+    for (int band = 0; band < kBands; ++band) {
+      const Words* first = find(p, band * 8 + own_row(), 0, slice * kSliceWidth + own_column());
+      SENNIT_UNROLL
+      for (int i = 0; i < kStreams * 2; ++i)
+        operands[band][i / 2][i % 2] = first[static_cast<uint32_t>(i / 2 * p.hidden) / 4 + i % 2];
     }
   }
 
-  // A warp copies its own columns, a row of fn at a time. Odd rows swap neighbours, against bank conflicts.
+  // A warp copies its own columns, a row of fn at a time: that is H Words on. Odd rows swap neighbours,
+  // against bank conflicts.
   SENNIT_DEVICE void load_through(Words* scratch, const Params& p, int slice) {
     const uint32_t warp = threadIdx.x / gpu::kLanes;
     const uint32_t lane = gpu::lane();
     scratch += warp * kOutputs * gpu::kLanes;
+    const Words* from = find(p, 0, lane / 8, slice * kSliceWidth + warp * 4 * kVector) + lane % 8;
     SENNIT_UNROLL
     for (int output = 0; output < kOutputs; ++output) {
-      gpu::copy_async(&scratch[output * gpu::kLanes + (lane ^ output % 2)],
-                      find(p, output, lane / 8, slice * kSliceWidth + warp * 4 * kVector) + lane % 8);
+      gpu::copy_async(&scratch[output * gpu::kLanes + (lane ^ output % 2)], from);
+      if (output + 1 < kStreams || p.outputs == kOutputs) from += static_cast<uint32_t>(p.hidden);
     }
     gpu::commit_copies();
     gpu::wait_for_copies<0>();

@@ -27,9 +27,8 @@ SENNIT_DEVICE void project_strands(const Arguments& a, Shared& shared, Input& in
   uint32_t parities = 0;  // of the stages in bit 0, and of the sums in bit 1
   const auto project = [&](const Strand& strand) {
     const bool staged = strand.is_first() && a.plan.stages_fn != 0;
-    gpu::await_previous_kernel_only();
-    const Weights weights(a.call, strand.slice,
-                          staged ? reinterpret_cast<Words*>(shared.stages() + a.plan.stages) : nullptr);
+    Words* scratch = staged ? reinterpret_cast<Words*>(shared.stages() + a.plan.stages) : nullptr;
+    const Weights weights(a.call, strand.slice, scratch, [] { gpu::await_previous_kernel_only(); });
     if (staged) gpu::fence_for_copy_engine();  // which fills the slots next
     if (strand.is_first()) gpu::barrier_arrive(barriers.fn_loaded);
 

@@ -47,6 +47,11 @@ struct TokenQueue {
     return max(newest, first_drawn(a.plan)) < a.call.tokens;
   }
 
+  // Whether the oldest is surely the block's last.
+  [[nodiscard]] SENNIT_DEVICE bool ends(const Arguments& a) const {
+    return a.plan.slots == 1 ? !draws(a) : newest >= a.call.tokens;
+  }
+
   SENNIT_DEVICE void advance(const Plan& plan, uint32_t next) {
     oldest = plan.slots == 1 ? next : newest;
     newest = next;

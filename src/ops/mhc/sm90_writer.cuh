@@ -19,9 +19,13 @@ class Writer {
   SENNIT_DEVICE void run(Input& input) {
     Barriers& barriers = shared_.barriers;
     TokenQueue queue(plan_);
+    if (!has_own_strand(a_)) start_loading(queue.oldest, 0, p_.norm_weight != nullptr);
+    input.before_writing();
     if (queue.oldest >= p_.tokens) return;
-    if (has_own_strand(a_)) gpu::barrier_wait(barriers.fn_loaded, 0);
-    start_loading(queue.oldest, 0, p_.norm_weight != nullptr);
+    if (has_own_strand(a_)) {
+      gpu::barrier_wait(barriers.fn_loaded, 0);
+      start_loading(queue.oldest, 0, p_.norm_weight != nullptr);
+    }
     if (has_own_strand(a_) && plan_.slots == 1) gpu::barrier_wait(barriers.head_start_over, 0);
 
     for (uint32_t turn = 0; queue.oldest < p_.tokens; ++turn) {
@@ -36,10 +40,9 @@ class Writer {
       weights_ = *reinterpret_cast<const Quad*>(shared_.mailbox.weights);
       const float squares = gpu::lanes_sum(collapse_row());
       if (gpu::lane() == 0) shared_.mailbox.warp_squares[warp_] = squares;
-      if (p_.quant == Quant::kNone) write_y<Quant::kNone>();
-      if (p_.quant == Quant::kGroups128) write_y<Quant::kGroups128>();
-      if (p_.quant == Quant::kGroups32) write_y<Quant::kGroups32>();
+      norm_is_wide() ? write_y<true>() : write_y<false>();
 
+      if (queue.ends(a_)) return;
       if (queue.draws(a_)) gpu::fence_for_copy_engine();  // which fills the slot next
       token_ready(shared_).sync();
       queue.advance(plan_, shared_.mailbox.next_token[turn % 2]);
@@ -160,23 +163,29 @@ class Writer {
   }
 
   // Without a norm the factor and the weights are 1, which is exact.
+  template <bool kWide>
   SENNIT_DEVICE Words normalize(const Words& u, float factor, const Words* norm_weight, int slice) const {
     constexpr uint32_t kOnes = 0x3F803F80;
-    const bool wide = norm_is_wide();
-    const Words* own = norm_weight + (column(slice) / kVector << wide);
-    const Words weight[2] = {p_.norm_weight != nullptr ? own[0] : Words{kOnes, kOnes, kOnes, kOnes},
-                             wide ? own[1] : Words{}};
+    const Words* own = norm_weight + (column(slice) / kVector << kWide);
+    const Words weight[2] = {kWide || p_.norm_weight != nullptr ? own[0] : Words{kOnes, kOnes, kOnes, kOnes},
+                             kWide ? own[1] : Words{}};
     float y[kVector];
     SENNIT_UNROLL
-    for (int i = 0; i < kVector; ++i)
+    for (int i = 0; i < kVector; ++i) {
       y[i] = gpu::bf16_at(u, i) * factor *
-             (wide ? __uint_as_float(weight[i / 4][i % 4]) : gpu::bf16_at(weight[0], i));
+             (kWide ? __uint_as_float(weight[i / 4][i % 4]) : gpu::bf16_at(weight[0], i));
+    }
     return pack(y);
   }
 
-  template <Quant kQuant>
+  template <bool kWide>
   SENNIT_DEVICE void write_y() const {
-    constexpr int kBatch = RowOfY<kQuant>::kBatch;
+    if (p_.quant == Quant::kNone) return write_y<kWide, Quant::kNone>();
+    p_.quant == Quant::kGroups128 ? write_y<kWide, Quant::kGroups128>() : write_y<kWide, Quant::kGroups32>();
+  }
+
+  template <bool kWide, Quant kQuant>
+  SENNIT_DEVICE void write_y() const {
     RowOfY<kQuant> row(p_, token_, column(warp_));
     writer_barrier().sync();
     float squares = 0;
@@ -184,28 +193,22 @@ class Writer {
     for (const float part : shared_.mailbox.warp_squares) squares += part;
     const float factor =
         p_.norm_weight == nullptr ? 1 : inverse_rms(squares, p_.hidden, p_.norm_eps) * p_.norm_scale;
+    const auto cached_y = [&](int slice) {
+      return normalize<kWide>(Words(cached(slice, kStreams)), factor, cached_norm_weight(), slice);
+    };
 
     int slice = warp_;
-    SENNIT_NO_UNROLL
-    while (slice < plan_.cached_slices) {
-      Words y[kBatch];
-      int count = 0;
-      SENNIT_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const bool present = i == 0 || slice + i * kWriterWarps < plan_.cached_slices;
-        const int own = present ? slice + i * kWriterWarps : slice;
-        y[i] = normalize(Words(cached(own, kStreams)), factor, cached_norm_weight(), own);
-        count += present;
-      }
-      row.write(y, count);
-      slice += count * kWriterWarps;
+    if constexpr (kQuant != Quant::kNone) {  // a cast is one long chain, so two run side by side
+      SENNIT_NO_UNROLL
+      for (; slice + kWriterWarps < plan_.cached_slices; slice += 2 * kWriterWarps)
+        row.write({cached_y(slice), cached_y(slice + kWriterWarps)});
     }
     SENNIT_NO_UNROLL
-    for (; slice < plan_.slices; slice += kWriterWarps) {
-      const Words y[] = {
-          normalize(collapse_uncached(slice), factor, static_cast<const Words*>(p_.norm_weight), slice)};
-      row.write(y, 1);
-    }
+    for (; slice < plan_.cached_slices; slice += kWriterWarps) row.write({cached_y(slice)});
+    SENNIT_NO_UNROLL
+    for (; slice < plan_.slices; slice += kWriterWarps)
+      row.write({normalize<kWide>(collapse_uncached(slice), factor, static_cast<const Words*>(p_.norm_weight),
+                                  slice)});
   }
 
   const Arguments& a_;
