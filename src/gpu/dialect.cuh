@@ -57,7 +57,17 @@ struct alignas(16) float4 { float x, y, z, w; };
 
 SENNIT_DEVICE void __syncthreads() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+#if defined(__HIP__) && defined(__GFX12__)
+  // Registers past the 256th are reached by switching banks. Clang 22 moves a switch that follows a barrier
+  // ahead of the instruction before the barrier, which then takes the wrong register. So that is a no-op.
+  __builtin_amdgcn_sched_barrier(0);
+  asm volatile("s_nop 0");
+  __builtin_amdgcn_s_barrier_signal(-1);
+  __builtin_amdgcn_s_barrier_wait(-1);
+  __builtin_amdgcn_sched_barrier(0);
+#else
   __builtin_amdgcn_s_barrier();
+#endif
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
