@@ -100,7 +100,7 @@ def test_bench_shows_and_plots_saved_runs(tmp_path, capsys):
     for mode, file in zip(("normal", "shifted"), files, strict=True):
         assert cli.main([*SMALL_BENCH, "--mode", mode, "--tokens", "2", "--json", file]) == 0
     timed = capsys.readouterr().out
-    assert cli.main(["bench", "--from", *files]) == 0
+    assert cli.main(["bench", "--from", *files, files[0]]) == 0
     assert capsys.readouterr().out == timed
 
     plot = tmp_path / "both.svg"

@@ -78,6 +78,7 @@ def test_replays_beside_a_busy_neighbour_give_no_mismatch(replays, tokens, hidde
         neighbour.fill_up()
         for _ in range(BETWEEN_LOOKS):
             graph.replay()
+    neighbour.stream.synchronize()  # before its memory can be anyone else's
     assert counts[:2].tolist() == [0, 1 + replays]
 
     table[:, -1] ^= 1  # the check would have noticed

@@ -1,6 +1,7 @@
 """Draws reports. Like them, it knows nothing of any one op."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,9 +48,10 @@ def draw(reports: Sequence[Report], path: Path) -> None:
     """
     peers = dict.fromkeys(peer for report in reports for peer in report.peers)
     styles = {SENNIT: _OURS, **dict(zip(peers, itertools.cycle(_PEERS)))}
+    common, notes = _titles(reports)
     cells = [
-        (_curve if rows[0].curve else _ratios if report.peers else _times, f"{note}{title}", rows)
-        for report, note in zip(reports, _differences(reports), strict=True)
+        (_curve if rows[0].curve else _ratios if report.speedups() else _times, f"{note}{title}", rows)
+        for report, note in zip(reports, notes, strict=True)
         for title, rows in _panels(report).items()
     ]
     if len(cells) == 1 and cells[0][0] is _ratios:
@@ -59,28 +61,24 @@ def draw(reports: Sequence[Report], path: Path) -> None:
     with matplotlib.rc_context(_SETTINGS):
         size = (max(6.6, _PANEL_INCHES[0] * columns), _PANEL_INCHES[1] * lines + 0.8)
         figure = Figure(figsize=size, layout="constrained")
-        figure.suptitle(f"{_common_title(reports)}\n{reports[0].machine}", fontsize=9.5)
+        figure.suptitle(f"{common}\n{reports[0].machine}", fontsize=9.5)
         legend: dict[str, Any] = {}
         for place, (fill, title, rows) in enumerate(cells, 1):
             panel = figure.add_subplot(lines, columns, place, title=title, xlabel=next(iter(rows[0].shape)))
             fill(panel, rows, styles)
             legend |= dict(zip(*reversed(panel.get_legend_handles_labels()), strict=True))
         figure.legend(
-            legend.values(), legend, loc="outside lower center", ncols=min(len(legend), 3 * columns)
+            legend.values(), legend, loc="outside lower center", ncols=min(len(legend), 4 * columns - 3)
         )
         figure.savefig(path, dpi=120)
 
 
-def _common_title(reports: Sequence[Report]) -> str:
-    titles = [report.title.split(" ") for report in reports]
-    return " ".join(word for word in titles[0] if all(word in title for title in titles))
-
-
-def _differences(reports: Sequence[Report]) -> list[str]:
-    common = _common_title(reports).split(" ")
-    return [
-        "".join(f"{word} " for word in report.title.split(" ") if word not in common) for report in reports
-    ]
+def _titles(reports: Sequence[Report]) -> tuple[str, list[str]]:
+    """The phrases that all their titles have, and those that tell each apart."""
+    phrases = [re.findall(r"[^,:]+[,:]? ?", report.title) for report in reports]
+    common = [phrase for phrase in phrases[0] if all(phrase in others for others in phrases)]
+    own = ("".join(phrase for phrase in title if phrase not in common).rstrip(", ") for title in phrases)
+    return "".join(common).rstrip(", "), [f"{text}, " if text else "" for text in own]
 
 
 def _panels(report: Report) -> dict[str, list[Row]]:

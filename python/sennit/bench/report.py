@@ -153,7 +153,14 @@ def write_json(report: Report, path: Path) -> None:
 def read_json(
     paths: Sequence[Path], peers: Collection[str] | None, sizes: Mapping[str, Collection[int] | None]
 ) -> list[Report]:
-    """What `write_json` wrote, cut down to these peers and sizes. Files with one title make one report."""
+    """What `write_json` wrote, cut down to these peers and sizes.
+
+    Files with one title make one report, in which the last row of a shape stands.
+    """
+
+    def wanted(row: Row) -> bool:
+        return all(size in (sizes.get(name) or [size]) for name, size in row.shape.items())
+
     reports: dict[str, Report] = {}
     for path in paths:
         try:
@@ -162,12 +169,8 @@ def read_json(
                 found = reports.setdefault(
                     saved["title"], Report(saved["title"], Machine(**saved["machine"]))
                 )
-                rows = (_row(row, peers) for row in saved["rows"])
-                found.rows += [
-                    row
-                    for row in rows
-                    if all(size in (sizes.get(name) or [size]) for name, size in row.shape.items())
-                ]
+                rows = [*found.rows, *(_row(row, peers) for row in saved["rows"])]
+                found.rows = list({shape_text(row.shape): row for row in rows if wanted(row)}.values())
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path}: expected a table of times as --json writes it ({error!r})") from None
     if not any(found.rows for found in reports.values()):
