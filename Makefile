@@ -5,7 +5,7 @@ export SENNIT_TARGETS ?= native
 venv := $(CURDIR)/.venv/bin
 in_venv := PATH="$(venv):$$PATH"
 
-.PHONY: demo test test-emulated report install wheel lint format clean
+.PHONY: demo test test-portable test-emulated report install wheel lint format clean
 
 demo: install
 	$(venv)/sennit demo
@@ -15,6 +15,11 @@ test:
 	$(PYTHON) scripts/bootstrap.py --install --group test
 	$(in_venv) scripts/test-cpp build/venv
 	$(in_venv) TORCHINDUCTOR_COMPILE_THREADS=1 python -m pytest $(PYTEST_ARGS)
+
+# Hopper's own kernels need sm_90a, so a pack for plain sm_90 has only the portable ones.
+test-portable:
+	SENNIT_TARGETS=sm_90 $(PYTHON) scripts/bootstrap.py --install --group test
+	$(in_venv) TORCHINDUCTOR_COMPILE_THREADS=1 python -m pytest -m gpu -rs $(PYTEST_ARGS)
 
 test-emulated:
 	SENNIT_TARGETS=gfx942,gfx950,gfx1250 $(PYTHON) scripts/bootstrap.py --install --group test

@@ -65,7 +65,7 @@ bool within(std::string_view what, double value, double budget, std::string_view
 std::string big_table() {
   std::string text = "target,sm_count,op,dtype,streams,hidden,tokens,kernel,us\n";
   for (int i = 0; i < kRows; ++i) {
-    text += fmt::format("sm_90,{},mhc.post_pre,fp16,4,{},{},mhc_portable_fp16_t4,1.00\n", kSms,
+    text += fmt::format("sm_90,{},mhc.post_pre,fp16,4,{},{},mhc_portable_fp16_n4,1.00\n", kSms,
                         8 * (1 + i % kWidths), 1 + 16 * (i / kWidths));
   }
   return text;

@@ -53,7 +53,7 @@ class CudaDevice final : public Card {
     const ContextScope scope(cu_, context_to_enter());
     std::array<CUlaunchAttribute, 2> attributes{};
     unsigned count = 0;
-    if (launch.programmatic) {
+    if (launch.programmatic && major_ >= 9) {
       attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
       attributes[count++].value.programmaticStreamSerializationAllowed = 1;
     }

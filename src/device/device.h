@@ -43,7 +43,7 @@ struct Launch {
   unsigned blocks;
   unsigned threads;
   unsigned shared_bytes;
-  bool programmatic;     // may start before the previous kernel ends; the kernel then waits for it
+  bool programmatic;     // where the GPU can, starts before the previous kernel ends, and waits for it
   unsigned cluster = 1;  // blocks that start together and reach each other's shared memory
 };
 

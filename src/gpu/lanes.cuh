@@ -23,7 +23,7 @@ SENNIT_DEVICE T from_lane_xor(T value, int mask) {
   return from_lane(value, lane() ^ mask);
 }
 
-SENNIT_DEVICE int warp() { return __builtin_amdgcn_readfirstlane(static_cast<int>(threadIdx.x / kLanes)); }
+SENNIT_DEVICE uint32_t uniform(uint32_t value) { return __builtin_amdgcn_readfirstlane(value); }
 
 // These three serve a block's last wave too, if it is only partly filled.
 SENNIT_DEVICE bool lanes_any(bool vote) { return ballot(vote) != 0; }
@@ -65,7 +65,7 @@ SENNIT_DEVICE T from_lane_xor(T value, int mask) {
 }
 
 // The broadcast tells the compiler that the whole warp agrees, so it can use uniform registers.
-SENNIT_DEVICE int warp() { return from_lane(static_cast<int>(threadIdx.x / kLanes), 0); }
+SENNIT_DEVICE uint32_t uniform(uint32_t value) { return from_lane(value, 0); }
 
 SENNIT_DEVICE bool lanes_any(bool vote) { return __any_sync(kAllLanes, vote); }
 SENNIT_DEVICE bool lanes_all(bool vote) { return __all_sync(kAllLanes, vote); }
@@ -75,6 +75,8 @@ SENNIT_DEVICE int lowest_bit(uint32_t bits) { return __ffs(static_cast<int>(bits
 SENNIT_DEVICE void sync_lanes() { __syncwarp(); }
 
 #endif
+
+SENNIT_DEVICE int warp() { return static_cast<int>(uniform(threadIdx.x / kLanes)); }
 
 // Over each aligned run of kWidth lanes. All of them get the same bits.
 template <int kWidth = kLanes, class T>

@@ -29,6 +29,29 @@ SENNIT_DEVICE const Params& in_place([[maybe_unused]] const Params& argument) {
 #endif
 }
 
+// The same argument, for one turn of a long loop. The compiler would work out whatever depends on it before
+// the loop, for every branch at once, and run out of registers.
+template <class Params>
+SENNIT_DEVICE const Params& afresh(const Params& argument) {
+  uint32_t zero = 0;
+#if defined(__HIP__)
+  asm volatile("" : "+s"(zero));
+#elif defined(__CUDACC__)
+  asm volatile("" : "+r"(zero));
+#endif
+  return (&argument)[zero];
+}
+
+// Likewise for a number. On AMD what is made from it also stays out of the scarce scalar registers.
+SENNIT_DEVICE int afresh(int value) {
+#if defined(__HIP__)
+  asm volatile("" : "+v"(value));
+#elif defined(__CUDACC__)
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
 // The shared memory that the launch gave the block.
 template <class T>
 SENNIT_DEVICE T& dynamic_shared() {

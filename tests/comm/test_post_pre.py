@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mhc.cases import DISTINCT_NUMBERS, Result, each_form, each_tier, make_case
-from mhc.gpu import launches_of
+from mhc.gpu import has_hopper_kernels, launches_of
 from sennit import mhc
 from sennit.bench.green import disjoint_streams
 
@@ -95,7 +95,8 @@ def test_a_missing_rank_gives_nans_and_is_named(make_group, world, hidden):
 def test_it_is_one_launch(make_group, world, hidden):
     comm, case = make_group("cuda", world).comms[0], make_case("cuda", 64, hidden)
     (name,) = launches_of(lambda: comm.post_pre(**case.arguments("post_pre"), quant="1x128"))
-    assert name.startswith("comm_post_pre_sm90" if hidden % 1024 == 0 else "comm_post_pre_portable")
+    tuned = hidden % 1024 == 0 and has_hopper_kernels()
+    assert name.startswith("comm_post_pre_sm90" if tuned else "comm_post_pre_portable")
 
 
 @pytest.mark.gpu

@@ -46,10 +46,17 @@ def _hip():
 
 
 @functools.cache
-def _stream(index, rank):
+def _stream(index, rank, cus):
     hip, stream = _hip(), c_void_p()
     assert hip.hipSetDevice(index) == 0
-    assert hip.hipStreamCreateWithFlags(ctypes.byref(stream), 1) == 0
+    if cus is None:
+        assert hip.hipStreamCreateWithFlags(ctypes.byref(stream), 1) == 0
+    else:
+        words = 10 if list(build.TARGETS)[index] == "gfx942" else 8  # 304 CUs, or 256
+        assert (
+            hip.hipExtStreamCreateWithCUMask(ctypes.byref(stream), words, (c_uint * words)((1 << cus) - 1))
+            == 0
+        )
     return stream
 
 
@@ -66,10 +73,10 @@ class Card:
         self.fp8_types = tuple(getattr(torch, f"float8_{suffix}") for suffix in suffixes)
 
     @contextlib.contextmanager
-    def current(self, rank=0):
-        """Inside, this thread's ops run here, on the rank's stream."""
+    def current(self, rank=0, cus=None):
+        """Inside, this thread's ops run here, on the rank's stream, which may have only a few CUs."""
         _hip().hip_double_set_runner(self._runner)
-        build.routing().routing_choose(self.device.device_id, _stream(self.device.device_id, rank))
+        build.routing().routing_choose(self.device.device_id, _stream(self.device.device_id, rank, cus))
         try:
             yield
         finally:

@@ -9,6 +9,7 @@ import torch
 from mhc.cases import DISTINCT_NUMBERS, DTYPES, OPS, each_form, make_case
 from mhc.checks import assert_accurate, assert_fp8_is_cast_of_y, assert_same_bits
 from mhc.gradients import assert_gradients_accurate, assert_same_gradients, gradients, make_upstream
+from sennit import pack
 
 each_op = pytest.mark.parametrize("op", OPS)
 
@@ -56,6 +57,26 @@ def test_the_schedule_changes_no_bit(card):
     for card.resident in (1, 2, 7):
         assert_same_bits(case.run(), first)
     assert_same_bits(case.rows(slice(33, 36)).run(), first.rows(slice(33, 36)))
+
+
+def test_a_batch_that_fills_the_card_gives_the_bits_of_a_small_one(card):
+    """Its groups have several tiles, and its slices two panels. Both forms of the kernel agree too."""
+    case, few = make_case("cpu", 275, 392), slice(250, 275)
+    expected = case.rows(few).run()
+    for form in ("n4", "any"):
+        with card.current(cus=8), pack.force("mhc.post_pre", f"mhc_portable_bf16_{form}"):
+            result = case.run()
+        assert_accurate(case, result)
+        assert_same_bits(result.rows(few), expected)
+
+
+def test_more_groups_of_tokens_than_counters(card):
+    check(make_case("cpu", 257 * 16, 1, 8), "head")
+
+
+@pytest.mark.parametrize("hidden", [8200, 4099])
+def test_a_row_that_the_collapse_reads_twice(card, hidden):
+    check(make_case("cpu", 2, hidden, dtype=torch.bfloat16 if hidden % 8 == 0 else torch.float32))
 
 
 def test_every_backward_kernel(card):

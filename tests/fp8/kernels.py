@@ -1,8 +1,8 @@
 """Runs checks on one kernel of the catalog."""
 
 import pytest
-import torch
 
+from mhc.gpu import has_hopper_kernels
 from sennit import pack
 
 CAST, PRODUCT = "fp8.quantize", "fp8.scaled_mm"
@@ -14,7 +14,7 @@ def each_kernel(op):
 
 
 def check_with(op, kernel, checks):
-    """Makes each of `checks` that the kernel can serve. On Hopper all but AMD's must serve some."""
+    """Makes each of `checks` that the kernel can serve. With Hopper's pack, all but AMD's must serve some."""
     served, refusal = 0, None
     with pack.force(op, kernel):
         for check in checks:
@@ -27,7 +27,6 @@ def check_with(op, kernel, checks):
             else:
                 assert pack.last_kernel() == kernel
                 served += 1
-    is_hopper = torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
-    if not served and (not is_hopper or "is only for amd" in refusal):
+    if not served and (not has_hopper_kernels() or "is only for amd" in refusal):
         pytest.skip(refusal)
     assert served, refusal

@@ -10,7 +10,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from sennit import partition
+from sennit import pack, partition
+
+
+def has_hopper_kernels():
+    """False on other cards, and on a Hopper that is given a pack for plain sm_90."""
+    shape = {"dtype": "bf16", "streams": 4, "hidden": 4096, "tokens": 1}
+    return pack.explain(pack.Call("mhc.post_pre", shape, device=0))["kernel"].startswith("mhc_sm90")
+
+
+def need_hopper_kernels():
+    if not has_hopper_kernels():
+        pytest.skip("is about the Hopper kernels, which this GPU or this pack lacks")
 
 
 def needs_cuda():

@@ -72,7 +72,7 @@ def test_other_ops_on_a_batch_that_outgrows_the_cache(device, op):
 @each_dtype
 @pytest.mark.parametrize("streams", range(1, 9))
 def test_every_number_of_streams(device, streams, dtype):
-    for tokens in (5, 4 * sm_count(device) + 3):  # the portable kernel's blocks take 1 token, then 4
+    for tokens in (5, 4 * sm_count(device) + 3):  # a collapse takes 1 token, then several
         case = make_case(device, tokens, 328, streams, dtype)
         for op in OPS:
             assert_accurate(case, case.run(op), op)

@@ -1,4 +1,4 @@
-"""The Hopper boundary, with its barrier state set to what no test could wait for."""
+"""The boundaries, with their barrier state set to what no test could wait for."""
 
 from ctypes import byref, c_size_t, c_uint32, c_uint64, sizeof
 
@@ -7,26 +7,25 @@ import torch
 
 import sennit
 
-from .cases import make_case
+from .cases import TUNED, each_tier, make_case
 from .checks import assert_same_bits
-from .gpu import capture, cu, editing_argument
+from .gpu import capture, cu, editing_argument, has_hopper_kernels, need_hopper_kernels
 
 pytestmark = pytest.mark.gpu
 
 USUAL_TIMEOUT_NS = 10_000_000_000
 CLAIMS = (128, 256)  # their offsets in sm90::State, for each parity of the epoch
 EPOCH_LENGTH = 4096
+SLICE_COUNTERS = 256  # their offset in portable::State
 
 
 def capture_with_state(case):
     """A graph of the call with a timeout of 50 ms, its outputs, and the address of its state."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     graph, replayed = capture(case.run, keep=True)
     with editing_argument(graph) as words:
         timeout = list(words).index(USUAL_TIMEOUT_NS)
         words[timeout] = 50_000_000
-        return graph, replayed, words[timeout - 2]  # as in sm90::Arguments
+        return graph, replayed, words[timeout - 2]  # as in the Arguments of both
 
 
 def write(address, value):
@@ -34,12 +33,17 @@ def write(address, value):
     torch.cuda.synchronize()
 
 
+@each_tier
 @pytest.mark.parametrize("tokens", [1, 4096])
-def test_work_that_never_comes_is_an_error_and_no_hang(tokens):
-    case = make_case("cuda", tokens, 4096)
+def test_work_that_never_comes_is_an_error_and_no_hang(tokens, hidden):
+    case = make_case("cuda", tokens, hidden)
     graph, replayed, state = capture_with_state(case)
-    for claims in CLAIMS:  # as if a block had claimed the first strand and died
-        write(state + claims, c_uint32(1))
+    # As if a block had claimed the first strand or slice, and died.
+    if hidden == TUNED and has_hopper_kernels():
+        for claims in CLAIMS:
+            write(state + claims, c_uint32(1))
+    else:
+        write(state + SLICE_COUNTERS, c_uint32(-1))
     graph.replay()
     torch.cuda.synchronize()
     assert replayed.y[0].isnan().all()
@@ -53,6 +57,7 @@ def test_work_that_never_comes_is_an_error_and_no_hang(tokens):
 
 
 def test_the_epoch_passes_its_wrap_around():
+    need_hopper_kernels()
     case = make_case("cuda", 200, 7168)
     graph, replayed, state = capture_with_state(case)
     # The count of arrivals and the epoch each pass 32 bits, and then the count wraps.

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from .cases import BOUNDARY_OPS, OPS, PER_TOKEN, each_form, each_tier, make_case, sm_count
+from sennit import pack
+
+from .cases import BOUNDARY_OPS, OPS, PER_TOKEN, each_dtype, each_form, each_tier, make_case, sm_count
 from .checks import assert_accurate, assert_same_bits, differs
 
 
@@ -70,6 +72,18 @@ def test_bits_hold_from_one_token_to_thousands(op, hidden, shifted):
         part = slice(first, first + tokens)
         flags.append(differs(case.rows(part).run(op, **options), whole.rows(part)))
     assert [tokens for tokens, flag in zip(sizes, torch.stack(flags).tolist(), strict=True) if flag] == []
+
+
+@pytest.mark.gpu
+@each_dtype
+@pytest.mark.parametrize("op", OPS)
+def test_both_forms_of_the_portable_kernel_give_the_same_bits(op, dtype):
+    case, results = make_case("cuda", 700, 9000, dtype=dtype), []
+    label = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[dtype]
+    for form in ("n4", "any"):
+        with pack.force(f"mhc.{op}", f"mhc_portable_{label}_{form}"):
+            results.append(case.run(op))
+    assert_same_bits(*results)
 
 
 @each_form

@@ -11,6 +11,7 @@ from sennit import pack
 
 from .cases import BOUNDARY_OPS, OPS, each_dtype, make_case, sm_count
 from .checks import assert_accurate, assert_fp8_is_cast_of_y
+from .gpu import has_hopper_kernels
 from .gradients import assert_gradients_accurate, gradients, make_upstream, run_on
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
@@ -49,21 +50,20 @@ def test_portable_kernels(dtype):
         check_on_gpu(make_case("cpu", 3, 301, 3, dtype), op, "1x32")
     check_on_gpu(make_case("cpu", 2, 136, 8, dtype, shifted=True), "post_pre", "1x128")
     check_on_gpu(make_case("cpu", 4 * sm_count("cuda") + 1, 40, 2, dtype), "post_pre", "1x128")
+    check_on_gpu(make_case("cpu", 19, 264, 4, dtype), "post_pre", "1x32")
 
 
-def kernels_in_a_hopper_pack(op):
-    """Those that a rule or a row of the tables in use picks."""
+def kernels_in_the_pack(op):
+    """Those that a rule or a row of the tables in use picks. Every pack has the portable ones of sm_90."""
     (spec,) = (spec for spec in pack.describe()["ops"] if spec["name"] == f"mhc.{op}")
-    (target,) = pack.plan("sm_90a")["targets"]
+    (target,) = pack.plan("sm_90a" if has_hopper_kernels() else "sm_90")["targets"]
     built = {kernel["name"] for job in target["jobs"] for kernel in job["kernels"]}
     return [name for name in spec["kernels"] if name in built]
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_every_kernel_in_the_pack(op):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    names = kernels_in_a_hopper_pack(op)
+    names = kernels_in_the_pack(op)
     assert names
     for name in names:
         dtype = torch.float16 if "fp16" in name else torch.float32 if "fp32" in name else torch.bfloat16

@@ -59,8 +59,8 @@ def test_missing_extra_and_altered_files(copy):
 
 
 def test_a_listed_kernel_must_be_in_its_object(copy):
-    substitute(copy, lambda data: data.replace(b"bf16_t1", b"bf16_t9"))
-    assert findings(copy) == ["missing: has no entry point 'mhc_portable_bf16_t1'"]
+    substitute(copy, lambda data: data.replace(b"bf16_n4", b"bf16_n9"))
+    assert findings(copy) == ["missing: has no entry point 'mhc_portable_bf16_n4'"]
 
 
 def test_a_pack_that_the_loader_would_refuse(copy):

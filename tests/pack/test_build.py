@@ -10,7 +10,7 @@ from sennit import pack
 
 from .tools import BARE_NVCC, HEADER, SENNIT, Sources, clang, contents, findings, nvcc, relabel
 
-SECOND = "mhc_portable_bf16_t1"  # the second entry point of its object
+SECOND = "mhc_portable_bf16_any"  # the second entry point of its object
 
 
 @pytest.fixture

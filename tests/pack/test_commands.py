@@ -9,7 +9,7 @@ from sennit import pack
 
 from .tools import HEADER
 
-T1, T4 = "mhc_portable_bf16_t1", "mhc_portable_bf16_t4"
+ANY, N4 = "mhc_portable_bf16_any", "mhc_portable_bf16_n4"
 SHAPE = {"dtype": "bf16", "streams": 4, "hidden": 7168, "tokens": 64}
 EXPLAIN = ["explain", "mhc.post_pre", *(f"--{name}={value}" for name, value in SHAPE.items())]
 
@@ -25,8 +25,11 @@ def table(path, *rows):
 
 
 def test_strict_plans_as_its_family_does_but_for_its_own_rows(sennit, tmp_path):
-    rows = [("gfx1250", 256, 4**i, (T4, T1)[i % 2]) for i in range(6)]
-    family, own = table(tmp_path / "a.csv", *rows), table(tmp_path / "b.csv", ("gfx1250-strict", 256, 16, T1))
+    rows = [("gfx1250", 256, 4**i, (N4, ANY)[i % 2]) for i in range(6)]
+    family, own = (
+        table(tmp_path / "a.csv", *rows),
+        table(tmp_path / "b.csv", ("gfx1250-strict", 256, 16, ANY)),
+    )
 
     def picks(target):
         status, text = sennit(
@@ -37,8 +40,8 @@ def test_strict_plans_as_its_family_does_but_for_its_own_rows(sennit, tmp_path):
         assert plan["target"] == target
         return [row["runs"] for row in plan["rows"][:6]]
 
-    assert picks("gfx1250") == [T4, T1, T4, T1, T4, T1]
-    assert picks("gfx1250-strict") == [T4, T1, T1, T1, T4, T1]
+    assert picks("gfx1250") == [N4, ANY, N4, ANY, N4, ANY]
+    assert picks("gfx1250-strict") == [N4, ANY, ANY, ANY, N4, ANY]
 
 
 def test_the_shipped_tables_suit_every_target():
@@ -67,7 +70,7 @@ def test_a_plan_lists_its_skips_and_fails_on_a_problem(sennit, tmp_path):
 
 
 def test_explain_shows_that_rows_for_80_cus_do_not_serve_304(sennit, own_settings, tmp_path):
-    path = table(tmp_path / "t.csv", ("gfx942", 80, 64, T4))
+    path = table(tmp_path / "t.csv", ("gfx942", 80, 64, N4))
     own_settings.setenv("SENNIT_PATH", str(path))
     status, text = sennit(*EXPLAIN, "--target=gfx942:sramecc+:xnack-", "--sm-count=304")
     assert status == 0
@@ -80,10 +83,10 @@ def test_explain_shows_that_rows_for_80_cus_do_not_serve_304(sennit, own_setting
 
 
 def test_earlier_places_win_and_broken_ones_are_listed(own_settings, tmp_path):
-    table(tmp_path / "a/t.csv", ("sm_80", 108, 64, T4))
-    table(tmp_path / "b/t.csv", ("sm_80", 108, 64, T1))
+    table(tmp_path / "a/t.csv", ("sm_80", 108, 64, N4))
+    table(tmp_path / "b/t.csv", ("sm_80", 108, 64, ANY))
     call = pack.Call("mhc.post_pre", SHAPE, target="sm_80", sm_count=108)
-    for setting, kernel in (("a:b", T4), ("b:a", T1)):
+    for setting, kernel in (("a:b", N4), ("b:a", ANY)):
         own_settings.setenv("SENNIT_PATH", setting)
         assert pack.explain(call)["kernel"] == kernel
     (tmp_path / "a/manifest.json").write_text("{")
@@ -93,12 +96,12 @@ def test_earlier_places_win_and_broken_ones_are_listed(own_settings, tmp_path):
 
 
 def test_a_row_that_could_not_be_used_is_never_recorded(own_settings, tmp_path):
-    table(tmp_path / "mine/old.csv", ("sm_80", 108, 64, T4))
+    table(tmp_path / "mine/old.csv", ("sm_80", 108, 64, N4))
     own_settings.setenv("SENNIT_PATH", "mine")
     with pytest.raises(ValueError, match="another reduction order"):
-        pack.record(pack.Call("mhc.post_pre", SHAPE, target="sm_90a", sm_count=132), T1, 1.0, "mine/new.csv")
+        pack.record(pack.Call("mhc.post_pre", SHAPE, target="sm_90a", sm_count=132), ANY, 1.0, "mine/new.csv")
     with pytest.raises(RuntimeError, match=r"old\.csv:2 already has a row"):
-        pack.record(pack.Call("mhc.post_pre", SHAPE, target="sm_80", sm_count=108), T1, 1.0, "mine/new.csv")
+        pack.record(pack.Call("mhc.post_pre", SHAPE, target="sm_80", sm_count=108), ANY, 1.0, "mine/new.csv")
     assert not (tmp_path / "mine/new.csv").exists()
 
 

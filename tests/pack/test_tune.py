@@ -97,7 +97,7 @@ def test_a_fast_wrong_kernel_is_rejected(gpu, spoil, fault):
 
 
 def test_an_interrupted_run_keeps_its_rows_and_the_old_ones(gpu, sennit, monkeypatch, tmp_path):
-    old = HEADER + "sm_80,108,mhc.post,fp32,2,8,1,mhc_portable_fp32_t4\n"
+    old = HEADER + "sm_80,108,mhc.post,fp32,2,8,1,mhc_portable_fp32_any\n"
     (tmp_path / "tuned.csv").write_text(old)
     prepare = workloads.prepare
 

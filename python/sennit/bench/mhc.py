@@ -27,6 +27,7 @@ _SMALL_VALUES = 4096
 
 
 _PORTABLE = "portable"  # Sennit's kernel for any card. It is timed only if it is asked for.
+_MOST_USUAL_HIDDEN = 65536  # as in the rule for its quicker form
 
 
 @dataclass(frozen=True)
@@ -105,18 +106,12 @@ def _sennit(inputs: Inputs) -> tuple[Function, str | None]:
     return mhc_problem.fused, pack.last_kernel() if inputs.x.is_cuda else None
 
 
-def _portable(problem: Problem, device: torch.device) -> tuple[Function, str]:
-    sizes: dict[str, int | str] = {
-        "dtype": "bf16",
-        "streams": mhc_problem.STREAMS,
-        "hidden": problem.hidden,
-        "tokens": problem.tokens,
-    }
-    call = pack.Call("mhc.post_pre", sizes, device=device.index)
-    kernel = next(name for name in pack.explain(call)["candidates"] if _PORTABLE in name)
+def _portable(problem: Problem) -> tuple[Function, str]:
+    usual = problem.hidden % 8 == 0 and problem.hidden <= _MOST_USUAL_HIDDEN
+    kernel = f"mhc_portable_bf16_{'n4' if usual else 'any'}"
 
     def forced(inputs: Inputs) -> mhc.Boundary:
-        with pack.force(call.op, kernel):
+        with pack.force("mhc.post_pre", kernel):
             return mhc_problem.fused(inputs)
 
     return forced, kernel
@@ -140,7 +135,7 @@ def _prepare(
     if peer.shipped:
         return peer.shipped(contest.copies), None
     if name == _PORTABLE:
-        return _portable(problem, contest.device)
+        return _portable(problem)
     if name == "eager":
         return mhc_problem.eager, None
     from sennit.bench import mhc_three_launches

@@ -99,7 +99,7 @@ class GpuBackend final : public Backend {
       const pack::LoadedKernel kernel = dispatch(Op::kCommPostPre, shape);
       return in_order(call.stream, [&] {
         kernel.spec->variant >= kSm90Boundary ? launch_sm90(kernel, reduction, p, placement)
-                                              : launch_portable(kernel, reduction, reduced);
+                                              : launch_portable(kernel, reduction, reduced, placement);
       });
     }
     const pack::LoadedKernel first = choose(reduction);
@@ -184,13 +184,15 @@ class GpuBackend final : public Backend {
     launch(kernel, call.stream, &p, p.boundary.plan.blocks, p.boundary.plan.shared_bytes);
   }
 
-  void launch_portable(const pack::LoadedKernel& kernel, const Call& call, const mhc::Params& boundary) {
-    PortableFusedParams p{boundary, params_for(*kernel.spec, call),
-                          ceil_div<int32_t>(boundary.tokens, kMaxChunks)};
-    p.exchange.channel.header.signature.fused = 2;
-    p.exchange.channel.header.signature.rows = boundary.tokens;  // chunks follow them
-    const uint32_t token_packets = call.x.bytes / boundary.tokens / kPacketBytes;
-    cut(p.exchange, kPacketBytes, p.chunk_tokens * token_packets, kMaxChunks);
+  void launch_portable(const pack::LoadedKernel& kernel, const Call& call, const mhc::Params& boundary,
+                       mhc::Placement placement) {
+    Params exchange = params_for(*kernel.spec, call);
+    exchange.channel.header.signature.fused = 2;
+    exchange.channel.header.signature.rows = boundary.tokens;
+    cut_alike(exchange, algorithm_of(*kernel.spec));
+    placement.sm_count = std::min<int>(placement.sm_count, kMaxChunks / mhc::portable::kBlocksPerSm);
+    PortableFusedParams p{mhc::portable_arguments(gpu_, boundary, placement, exchange.chunks), exchange};
+    p.exchange.chunks = p.boundary.schedule.blocks;
     launch(kernel, call.stream, &p, p.exchange.chunks);
   }
 

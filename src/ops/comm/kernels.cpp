@@ -91,8 +91,8 @@ std::vector<KernelSpec> kernels_of(Op op) {
 
 Type type_of(const Shape& shape) { return static_cast<Type>(shape[kType]); }
 
-bool is_tuned(const Shape& shape) {
-  return mhc::is_tuned_shape(mhc::shape_of(type_of(shape), shape[kStreams], shape[kHidden], shape[kTokens]));
+Shape boundary_of(const Shape& shape) {
+  return mhc::shape_of(type_of(shape), shape[kStreams], shape[kHidden], shape[kTokens]);
 }
 
 // Each has the reduction order of the mHC kernel that it is made from, and is chosen where that one is.
@@ -104,7 +104,8 @@ KernelSpec sm90_fused(const char* name, Algorithm algorithm, const char* rule) {
   kernel.shared_bytes = kFusedSharedBytes;
   kernel.variant = kSm90Boundary + static_cast<int>(algorithm);
   kernel.accepts = [](const KernelSpec& own, const Shape& shape) {
-    return is_tuned(shape) && (algorithm_of(own) == Algorithm::kPushTwoShot || shape[kFusedWorld] == 2);
+    return mhc::is_tuned_shape(boundary_of(shape)) &&
+           (algorithm_of(own) == Algorithm::kPushTwoShot || shape[kFusedWorld] == 2);
   };
   kernel.suits = always;
   kernel.rule += rule;
@@ -113,16 +114,14 @@ KernelSpec sm90_fused(const char* name, Algorithm algorithm, const char* rule) {
 
 template <Type kOwn>
 KernelSpec portable_fused() {
-  const char* label = kTypeLabels[static_cast<size_t>(kOwn)];
-  return {.name = fmt::format("comm_post_pre_portable_{}", label),
-          .source = "ops/comm/portable.cu",
-          .defines = {fmt::format("SENNIT_TYPE={}", label)},
-          .order = "rows",
-          .threads = kWorkers,
-          .variant = static_cast<int>(Algorithm::kPushTwoShot),
-          .accepts = [](const KernelSpec&, const Shape& shape) { return type_of(shape) == kOwn; },
-          .suits = always,
-          .rule = "any shape that one launch serves"};
+  KernelSpec kernel = mhc::portable_kernel(kOwn, true);
+  kernel.name = fmt::format("comm_post_pre_portable_{}", kTypeLabels[static_cast<size_t>(kOwn)]);
+  kernel.source = "ops/comm/portable.cu";
+  kernel.variant = static_cast<int>(Algorithm::kPushTwoShot);
+  kernel.accepts = [](const KernelSpec&, const Shape& shape) {
+    return type_of(shape) == kOwn && mhc::is_usual_shape(boundary_of(shape));
+  };
+  return kernel;
 }
 
 pack::OpSpec describe_fused() {
@@ -135,7 +134,7 @@ pack::OpSpec describe_fused() {
                   portable_fused<Type::kFloat32>()};
   spec.probes.clear();
   for (const Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
-    for (const int64_t hidden : {100, 4096}) {
+    for (const int64_t hidden : {104, 4096}) {
       for (const int world : {2, kMaxRanks}) spec.probes.push_back(fused_shape_of(type, 4, hidden, world, 1));
     }
   }
@@ -160,7 +159,8 @@ pack::OpSpec describe_plain(Op op) {
 
 bool can_fuse(const Shape& shape) {
   const int64_t row_bytes = shape[kHidden] * type_bytes(type_of(shape));
-  return row_bytes % kPacketBytes == 0 && fits_two_shots(row_bytes * shape[kTokens], shape[kFusedWorld]);
+  return mhc::is_usual_shape(boundary_of(shape)) &&
+         fits_two_shots(row_bytes * shape[kTokens], shape[kFusedWorld]);
 }
 
 pack::OpSpec describe(Op op) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/comm/protocol.h"
+#include "ops/mhc/portable_params.h"
 #include "ops/mhc/sm90_params.h"
 
 namespace sennit::comm {
@@ -98,9 +99,8 @@ struct Sm90FusedParams {
 };
 
 struct PortableFusedParams {
-  mhc::Params boundary;  // its x is exchange.out
-  Params exchange;
-  int32_t chunk_tokens;
+  mhc::portable::Arguments boundary;  // its x is exchange.out, and its inputs are the chunks
+  Params exchange;                    // its `chunks` counts the blocks
 };
 
 }  // namespace sennit::comm

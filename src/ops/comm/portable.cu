@@ -1,45 +1,65 @@
-// The all-reduce and the portable mHC boundary in one launch. A block's chunk is a few whole tokens: it
-// sums their x into the scratch buffer, where it stays in L2, and then runs the boundary on them.
+// The all-reduce and the portable mHC boundary in one launch. The boundary's first tasks are the chunks of
+// the all-reduce: they sum x into the scratch buffer, where it stays in L2, and the others wait for them.
+//
+// Why it cannot hang: a chunk waits only for the peers' same chunk, and every rank draws them in order.
 #include "ops/comm/block.cuh"
 #include "ops/comm/two_shot.cuh"
-#include "ops/mhc/portable_block.cuh"
+#include "ops/mhc/portable_boundary.cuh"
 
 namespace sennit::comm {
 
-static_assert(mhc::kPortableThreads == kWorkers);
+namespace portable = mhc::portable;
 
+static_assert(portable::kThreads == kWorkers);
+
+// After a fault it gives NaNs, which cannot pass for right.
 template <class T>
-SENNIT_DEVICE uint32_t reduce_tokens(const Params& p) {
-  const Turn turn = enter_block(p);
-  const Range chunk = p.chunk(turn.ticket);
+SENNIT_DEVICE void reduce_chunk(const Params& p, Link& link, uint32_t index) {
+  const Range chunk = p.chunk(index);
   const auto term = [&](uint32_t packet) { return reinterpret_cast<const Payload*>(p.x.data)[packet]; };
   const bool greets = gpu::warp() == 0;
-  Link link(p.channel, turn.epoch, turn.healthy);
   Handshake handshake(link);
   TwoShot two_shot(link, p.owners);
-  if (greets && turn.ticket == 0) handshake.announce();
+  if (greets && index == 0) handshake.announce();
   two_shot.scatter(chunk, threadIdx.x, term);
-  if (greets && turn.ticket == 0) handshake.retag_old_words();
+  if (greets && index == 0) handshake.retag_old_words();
   if (greets) handshake.verify();
   two_shot.reduce<T, kMaxRanks>(chunk, threadIdx.x, term);
   two_shot.gather(chunk, threadIdx.x, p.out);
-  leave_block<Payload>(p, link, turn.ticket);
-  return turn.ticket;
+  link.require(__syncthreads_and(link.healthy()) != 0);
+  if (link.healthy()) return;
+  SENNIT_NO_UNROLL
+  for (uint32_t packet = chunk.first + threadIdx.x; packet < chunk.last; packet += kWorkers)
+    store(p.out, 0, packet, poison<Payload>());
 }
 
-template <class T, int kTokens>
+template <class T>
 SENNIT_DEVICE void fused(const PortableFusedParams& p) {
-  const int first = static_cast<int>(reduce_tokens<T>(p.exchange)) * p.chunk_tokens;
-  for (int token = first; token < min(first + p.chunk_tokens, p.boundary.tokens); token += kTokens) {
-    __syncthreads();
-    mhc::portable<T, kTokens>(p.boundary, token);
+  const portable::Arguments& a = p.boundary;
+  portable::Shared& shared = gpu::dynamic_shared<portable::Shared>();
+  portable::prefetch_weights(a.call);
+  gpu::await_previous_kernel_if_any();
+  portable::Queue queue(a, shared);
+  const Turn turn = enter_block(p.exchange);
+  bool healthy = turn.healthy;
+  for (queue.advance(a); queue.task().job == portable::Job::kInput; queue.advance(a)) {
+    const Params& exchange = gpu::afresh(p).exchange;
+    Link link(exchange.channel, turn.epoch, healthy);
+    reduce_chunk<T>(exchange, link, queue.task().index);
+    healthy = link.healthy();
+    queue.request(a);
+    portable::Queue::publish_input(a);
   }
+  if (threadIdx.x == 0) Turnstile(p.exchange.channel, p.exchange.chunks).leave();
+  if (threadIdx.x == 0 && !healthy) report_fault(p.exchange.channel);
+  queue.await_inputs(a);
+  portable::run_tasks<portable::Form<T, true>>(a, queue, shared);
 }
 
 #define SENNIT_FUSED_NAMED(type)                                                     \
-  extern "C" __global__ void __launch_bounds__(kWorkers, 1)                          \
+  extern "C" __global__ void __launch_bounds__(kWorkers, portable::kBlocksPerSm)     \
       comm_post_pre_portable_##type(const __grid_constant__ PortableFusedParams p) { \
-    fused<gpu::type, 1>(p);                                                          \
+    fused<gpu::type>(gpu::in_place(p));                                              \
   }
 #define SENNIT_FUSED(type) SENNIT_FUSED_NAMED(type)
 

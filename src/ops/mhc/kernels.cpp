@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <sennit/mhc.h>
 
+#include "core/tensor.h"
+#include "ops/mhc/portable_params.h"
 #include "ops/mhc/sm90_params.h"
 
 namespace sennit::mhc {
@@ -16,13 +18,15 @@ enum Column : size_t { kType, kStreams, kHidden, kTokens };
 
 bool accepts_tuned(const KernelSpec& /*kernel*/, const Shape& shape) { return is_tuned_shape(shape); }
 
-template <Type kOwn>
-bool accepts_type(const KernelSpec& /*kernel*/, const Shape& shape) {
-  return shape[kType] == static_cast<int64_t>(kOwn);
+template <Type kOwn, bool kUsual>
+bool accepts_portable(const KernelSpec& /*kernel*/, const Shape& shape) {
+  return shape[kType] == static_cast<int64_t>(kOwn) && (!kUsual || is_usual_shape(shape));
 }
 
-constexpr std::array kAcceptsType{accepts_type<Type::kBFloat16>, accepts_type<Type::kFloat16>,
-                                  accepts_type<Type::kFloat32>};
+template <bool kUsual>
+constexpr std::array kAcceptsPortable{accepts_portable<Type::kBFloat16, kUsual>,
+                                      accepts_portable<Type::kFloat16, kUsual>,
+                                      accepts_portable<Type::kFloat32, kUsual>};
 
 KernelSpec sm90_boundary(const char* source, int stages) {
   return {.name = fmt::format("mhc_sm90_{}_s{}", source, stages),
@@ -55,23 +59,12 @@ void add_sm90(Op op, std::vector<KernelSpec>& kernels) {
   kernels[first].rule = "bf16, 4 streams and a hidden size that is a multiple of 1024";
 }
 
-bool fills_the_card(const KernelSpec& kernel, const Shape& shape, int sm_count) {
-  return shape[kTokens] >= int64_t{kernel.variant} * sm_count;
-}
-
-void add_portable(std::vector<KernelSpec>& kernels) {
-  for (size_t type = 0; type < kTypeLabels.size(); ++type) {
-    for (const int tokens : {4, 1}) {
-      kernels.push_back({.name = fmt::format("mhc_portable_{}_t{}", kTypeLabels[type], tokens),
-                         .source = "ops/mhc/portable.cu",
-                         .defines = {fmt::format("SENNIT_TYPE={}", kTypeLabels[type])},
-                         .order = "rows",
-                         .threads = kPortableThreads,
-                         .variant = tokens,
-                         .accepts = kAcceptsType[type],
-                         .suits = tokens == 1 ? always : fills_the_card,
-                         .rule = tokens == 1 ? "any shape" : "4 tokens or more for each SM"});
-    }
+void add_portable(pack::OpSpec& op) {
+  for (const Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
+    for (const bool usual : {true, false}) op.kernels.push_back(portable_kernel(type, usual));
+    for (const int tokens : {4, 1})
+      op.retired.push_back(
+          fmt::format("mhc_portable_{}_t{}", kTypeLabels[static_cast<size_t>(type)], tokens));
   }
 }
 
@@ -94,6 +87,27 @@ bool is_tuned_shape(const Shape& shape) {
          shape[kHidden] % sm90::kHiddenStep == 0 && shape[kHidden] <= sm90::kMaxHidden;
 }
 
+bool is_usual_shape(const Shape& shape) {
+  return shape[kStreams] == portable::kUsualStreams &&
+         shape[kHidden] * type_bytes(static_cast<Type>(shape[kType])) % 16 == 0 &&
+         shape[kStreams] * shape[kHidden] <= portable::kMaxShortRow;
+}
+
+KernelSpec portable_kernel(Type type, bool usual) {
+  const auto index = static_cast<size_t>(type);
+  return {.name = fmt::format("mhc_portable_{}_{}", kTypeLabels.at(index), usual ? "n4" : "any"),
+          .source = "ops/mhc/portable.cu",
+          .defines = {fmt::format("SENNIT_TYPE={}", kTypeLabels.at(index))},
+          .features = {"mma_bf16|mfma|wmma"},
+          .order = "panels",
+          .threads = portable::kThreads,
+          .shared_bytes = sizeof(portable::Shared),
+          .variant = kPortable,
+          .accepts = (usual ? kAcceptsPortable<true> : kAcceptsPortable<false>).at(index),
+          .suits = always,
+          .rule = usual ? "4 streams, and rows of whole 16 bytes and at most 65536 values" : "any shape"};
+}
+
 pack::OpSpec describe(Op op) {
   constexpr std::array kNames{"mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.post", "mhc.head"};
   pack::OpSpec spec{.name = kNames.at(static_cast<size_t>(op)),
@@ -103,9 +117,10 @@ pack::OpSpec describe(Op op) {
                                    {.name = "tokens", .most = SENNIT_MHC_MAX_TOKENS, .batch = true}},
                     .kernels = {},
                     .probes = probes(),
-                    .layout_headers = {"core/host_device.h", "ops/mhc/params.h", "ops/mhc/sm90_params.h"}};
+                    .layout_headers = {"core/host_device.h", "ops/mhc/params.h", "ops/mhc/portable_params.h",
+                                       "ops/mhc/sm90_params.h"}};
   add_sm90(op, spec.kernels);
-  add_portable(spec.kernels);
+  add_portable(spec);
   return spec;
 }
 

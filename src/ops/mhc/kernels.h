@@ -6,7 +6,8 @@
 
 namespace sennit::mhc {
 
-// KernelSpec::variant is one of these, or for a portable kernel the tokens that a block takes.
+// KernelSpec::variant is one of these.
+inline constexpr int kPortable = 0;
 inline constexpr int kSm90Post = -1;
 inline constexpr int kSm90Boundary = -10;  // less the most stages that it uses
 
@@ -18,5 +19,11 @@ inline pack::Shape shape_of(Type type, int64_t streams, int64_t hidden, int64_t 
 
 // Whether the Hopper kernels take this shape.
 bool is_tuned_shape(const pack::Shape& shape);
+
+// Whether the quicker form of the portable kernel does.
+bool is_usual_shape(const pack::Shape& shape);
+
+// That form, or the one for any shape.
+pack::KernelSpec portable_kernel(Type type, bool usual);
 
 }  // namespace sennit::mhc

@@ -7,7 +7,10 @@
 namespace sennit::mhc {
 namespace {
 
-static_assert(sizeof(sm90::State) <= device::kBarrierStateBytes);
+// The two tiers take turns on one stream, so each has its own end of the barrier state.
+constexpr size_t kPortableStateOffset = device::kBarrierStateBytes - sizeof(portable::State);
+static_assert(sizeof(sm90::State) <= kPortableStateOffset &&
+              kPortableStateOffset % alignof(portable::State) == 0);
 
 TensorMap map_tiles(device::Device& gpu, const Params& p, const void* data, int rows_a_token) {
   if (data == nullptr) return {};
@@ -35,15 +38,25 @@ sm90::Arguments sm90_arguments(device::Device& gpu, const Params& p, const Place
           .plan = sm90::plan(p, room)};
 }
 
-size_t sm90_workspace_size(int64_t tokens, int64_t hidden) {
-  return static_cast<size_t>(ceil_div<int64_t>(tokens, sm90::kTileTokens) * (hidden / sm90::kSliceWidth)) *
-         sizeof(sm90::Sums);
+portable::Arguments portable_arguments(device::Device& gpu, const Params& p, const Placement& placement,
+                                       uint32_t inputs) {
+  portable::Arguments arguments{.call = p,
+                                .sums = static_cast<float*>(placement.workspace),
+                                .state = nullptr,
+                                .timeout_flag = nullptr,
+                                .timeout_ns = placement.timeout_ns,
+                                .schedule = portable::plan(p, placement.sm_count, inputs)};
+  if (p.fn == nullptr) return arguments;
+  auto* state = static_cast<std::byte*>(gpu.barrier_state(placement.stream));
+  arguments.state = reinterpret_cast<portable::State*>(state + kPortableStateOffset);
+  arguments.timeout_flag = gpu.timeout_flag();
+  return arguments;
 }
 
 // It depends on the shape alone, so that a new pack or tuned row never outgrows a caller's workspace.
 size_t workspace_needed(DLDevice device, Type type, int64_t tokens, int64_t streams, int64_t hidden) {
-  if (device.device_type != kDLCUDA || !is_tuned_shape(shape_of(type, streams, hidden, tokens))) return 0;
-  return sm90_workspace_size(tokens, hidden);
+  const bool gpu = device.device_type == kDLCUDA || device.device_type == kDLROCM;
+  return gpu ? portable::workspace_size(type, tokens, streams, hidden) : 0;
 }
 
 void launch(device::Device& gpu, const pack::LoadedKernel& kernel, const Params& params,
@@ -66,7 +79,8 @@ void launch(device::Device& gpu, const pack::LoadedKernel& kernel, const Params&
     run(&params, std::min<int64_t>(int64_t{params.tokens} * (params.hidden / sm90::kHiddenStep), INT32_MAX),
         true, 0);
   } else {
-    run(&params, ceil_div(params.tokens, spec.variant), false, spec.shared_bytes);
+    const portable::Arguments arguments = portable_arguments(gpu, params, placement);
+    run(&arguments, arguments.schedule.blocks, true, spec.shared_bytes);
   }
 }
 

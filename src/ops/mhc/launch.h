@@ -1,6 +1,7 @@
 // Grids and arguments for the mHC kernels.
 #pragma once
 
+#include "ops/mhc/portable_plan.h"
 #include "ops/mhc/sm90_plan.h"
 #include "pack/dispatch.h"
 
@@ -14,12 +15,13 @@ struct Placement {
   uint64_t timeout_ns = 10'000'000'000;
 };
 
-size_t sm90_workspace_size(int64_t tokens, int64_t hidden);
-
 size_t workspace_needed(DLDevice device, Type type, int64_t tokens, int64_t streams, int64_t hidden);
 
 sm90::Arguments sm90_arguments(device::Device& gpu, const Params& p, const Placement& placement,
                                const sm90::Room& room);
+
+portable::Arguments portable_arguments(device::Device& gpu, const Params& p, const Placement& placement,
+                                       uint32_t inputs = 0);
 
 void launch(device::Device& gpu, const pack::LoadedKernel& kernel, const Params& params,
             const Placement& placement);

@@ -3,14 +3,17 @@
 
 #include "ops/mhc/params.h"
 
+#if defined(__CUDA_ARCH__) || defined(__AMDGCN__)
+#define SENNIT_MIXES_ON_GPU
+#include "gpu/numbers.cuh"
+#endif
+
 namespace sennit::mhc {
 
 // Within 1 ulp on a GPU, where Sinkhorn's chain of divisions is most of a small call's latency.
 SENNIT_INLINE float reciprocal(float value) {
-#ifdef __CUDA_ARCH__
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
-  return result;
+#ifdef SENNIT_MIXES_ON_GPU
+  return gpu::reciprocal(value);
 #else
   return 1.0F / value;
 #endif
@@ -18,7 +21,7 @@ SENNIT_INLINE float reciprocal(float value) {
 
 // Fused on a GPU. A plain CPU may have no instruction for that.
 SENNIT_INLINE float multiply_add(float a, float b, float c) {
-#ifdef __CUDA_ARCH__
+#ifdef SENNIT_MIXES_ON_GPU
   return __builtin_fmaf(a, b, c);
 #else
   return a * b + c;
@@ -26,7 +29,7 @@ SENNIT_INLINE float multiply_add(float a, float b, float c) {
 }
 
 SENNIT_INLINE float inverse_rms(float squares, int32_t count, float eps) {
-#ifdef __CUDA_ARCH__
+#ifdef SENNIT_MIXES_ON_GPU
   return rsqrtf(__builtin_fmaf(squares, reciprocal(static_cast<float>(count)), eps));
 #else
   return 1.0F / __builtin_sqrtf(squares / static_cast<float>(count) + eps);

@@ -7,7 +7,6 @@
 namespace sennit::mhc {
 
 inline constexpr int kMaxStreams = 8;
-inline constexpr int kPortableThreads = 256;
 inline constexpr int kPostThreads = 128;  // the Hopper post: a block takes 1024 columns of one token
 
 // Where the rows R come from.

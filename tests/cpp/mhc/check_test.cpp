@@ -288,6 +288,9 @@ TEST(MhcCheck, AGpuCallNeverFallsToTheCpu) {
   move_to(p, {kDLVulkan, 0});
   expect_refused(p, "device", SENNIT_UNSUPPORTED);
   move_to(p, {kDLCUDA, 99});
+  alignas(16) std::array<std::byte, 4096> workspace{};
+  p.args.workspace = workspace.data();
+  p.args.workspace_bytes = workspace.size();
   expect_refused(p, "device");
 }
 

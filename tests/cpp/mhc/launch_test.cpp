@@ -3,6 +3,8 @@
 
 #include <sennit/mhc.h>
 
+#include <map>
+
 #include "device/fake_driver.h"
 #include "ops/mhc/kernels.h"
 #include "ops/mhc/sm90_params.h"
@@ -82,16 +84,64 @@ TEST_F(MhcLaunch, TheGridAndTheStrandsFitAnyPartition) {
   }
 }
 
-TEST_F(MhcLaunch, ThePortableGridCoversEveryTokenAndNeedsNoState) {
+Params call_of(int tokens, int streams, int hidden) {
+  static float present = 0;
+  Params p{};
+  p.fn = p.new_comb_mix = &present;
+  p.tokens = tokens;
+  p.streams = streams;
+  p.hidden = hidden;
+  return p;
+}
+
+TEST_F(MhcLaunch, TheTiersShareNoStateAndAPortablePostHasNone) {
   Stream stream{1};
-  for (const pack::KernelSpec& kernel : post_pre_.kernels) {
-    if (kernel.variant < 1) continue;
-    launch_kernel(kernel, stream, 1001, 100);
-    EXPECT_EQ(static_cast<int>(launches_.back().blocks), ceil_div(1001, kernel.variant)) << kernel.name;
-    EXPECT_FALSE(launches_.back().programmatic);
+  const Placement placement{.stream = &stream, .sm_count = 8, .workspace = nullptr};
+  Params p = call_of(9, 4, 1024);
+  EXPECT_LE(static_cast<void*>(static_cast<sm90::State*>(gpu_->barrier_state(&stream)) + 1),
+            static_cast<void*>(portable_arguments(*gpu_, p, placement).state));
+  p.fn = nullptr;
+  EXPECT_EQ(portable_arguments(*gpu_, p, placement).state, nullptr);
+}
+
+// Which is why the launch cannot hang.
+void expect_each_task_once_and_after_those_it_awaits(const portable::Schedule& schedule) {
+  using portable::Job;
+  std::vector<std::map<Job, uint32_t>> seen(schedule.groups);
+  for (uint32_t ticket = 0; ticket < schedule.tasks(); ++ticket) {
+    const portable::Task task = schedule.task(ticket);
+    ASSERT_EQ(task.job == Job::kInput, ticket < schedule.inputs);
+    ASSERT_EQ(task.index, seen.at(task.group)[task.job]++);
+    ASSERT_TRUE(task.job == Job::kInput || task.job == Job::kMix ||
+                seen[task.group][Job::kMix] == schedule.slices);
+    ASSERT_TRUE(task.group == 0 || seen[task.group - 1][Job::kMix] == schedule.slices);
   }
-  EXPECT_FALSE(launches_.empty());
-  EXPECT_TRUE(memory_.empty());
+  for (auto& group : seen) {
+    ASSERT_EQ(group[Job::kBalance], schedule.balances);
+    ASSERT_EQ(group[Job::kCollapse], schedule.collapses);
+  }
+  EXPECT_EQ(schedule.task(schedule.tasks()).job, Job::kNone);
+}
+
+TEST(MhcPortableSchedule, CoversEveryTokenInAnOrderThatCannotHang) {
+  for (const int sms : {1, 8, 132, 304}) {
+    for (const int tokens : {1, 17, 1025, 5000}) {
+      for (const auto& [streams, hidden] : {std::pair{1, 1}, {4, 7168}, {5, 1000}, {8, 4096}}) {
+        SCOPED_TRACE(testing::Message() << sms << " SMs, T " << tokens << ", H " << hidden);
+        const portable::Schedule schedule = portable::plan(call_of(tokens, streams, hidden), sms, sms % 3);
+        EXPECT_LE(schedule.blocks, static_cast<uint32_t>(portable::kBlocksPerSm * sms));
+        EXPECT_LE(schedule.run_tokens, portable::kMaxRun);
+        EXPECT_LE(
+            size_t{schedule.slices} * round_up(tokens, 4) * portable::most_sums(streams) * sizeof(float),
+            portable::workspace_size(Type::kBFloat16, tokens, streams, hidden));
+        EXPECT_EQ(schedule.groups, ceil_div<uint32_t>(tokens, schedule.group_tokens));
+        EXPECT_GE(schedule.collapses * schedule.run_tokens, static_cast<uint32_t>(schedule.group_tokens));
+        EXPECT_LE(round_up(schedule.group_tokens, portable::kTileTokens) * portable::most_sums(streams),
+                  portable::kGroupSums);
+        expect_each_task_once_and_after_those_it_awaits(schedule);
+      }
+    }
+  }
 }
 
 }  // namespace
