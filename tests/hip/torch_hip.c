@@ -9,6 +9,11 @@ int32_t aoti_torch_get_current_cuda_stream(int32_t device, void** stream) {
   return 0;
 }
 
+int32_t aoti_torch_get_current_device_index(int32_t* device) {
+  *device = 0;
+  return 0;
+}
+
 int32_t aoti_torch_create_device_guard(int32_t device, void** guard) {
   *guard = &current_streams[device];
   return 0;
