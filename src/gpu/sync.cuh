@@ -69,7 +69,7 @@ SENNIT_DEVICE T peek(T& word) {
 }
 
 // Reads a word that other blocks are writing. A load would leave a copy in this half of the H100's L2,
-// and invalidating such copies stalls all traffic: the boundary took 30% longer. An atomic leaves none.
+// and invalidating such copies stalls all traffic: a boundary took 10% to 30% longer. An atomic leaves none.
 SENNIT_DEVICE uint32_t poll(uint32_t& word) { return atomicCAS(&word, UINT32_MAX, UINT32_MAX); }
 SENNIT_DEVICE uint64_t poll(uint64_t& word) {
   return atomicMax(reinterpret_cast<unsigned long long*>(&word), 0ULL);

@@ -1,5 +1,7 @@
 """A call needs neither the whole card nor a quiet one."""
 
+import time
+
 import pytest
 import torch
 
@@ -65,6 +67,22 @@ def test_a_call_finishes_while_another_stream_holds_sms(free, tokens, hidden):
         run_both()
     for out, result in zip(outs, expected, strict=True):
         assert_same_bits(out, result)
+
+
+@pytest.mark.parametrize("held", [8, 40])
+def test_a_call_finishes_when_held_sms_are_released_midway(held):
+    """Some blocks have run far ahead by then, and the rest catch up."""
+    case = make_case("cuda", 16384, 4096)
+    expected = case.run()
+    out = expected.blank()
+    neighbour, ours = torch.cuda.Stream(), torch.cuda.Stream()
+    for turn in range(40):
+        out.poison()
+        with holding_sms(min(held, sm_count("cuda") - 1), neighbour), torch.cuda.stream(ours):
+            case.run(out=out)
+            time.sleep(turn * 1e-5)
+        ours.synchronize()
+        assert_same_bits(out, expected)
 
 
 @pytest.mark.parametrize("name", PER_TOKEN + WEIGHTS)

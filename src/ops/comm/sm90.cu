@@ -107,7 +107,7 @@ class ReducedInput {
     if (!healthy_) report_fault(p_.channel);
   }
 
-  // Some block writes the last token after its tile is projected, so this covers the projectors' reads too.
+  // A token is written after its tile is projected, so this covers the reads of every strand that counts.
   SENNIT_DEVICE void after_writing() {
     after_projecting();
     if (worker() == 0) turnstile().leave();

@@ -11,7 +11,7 @@ struct Placement {
   void* stream;
   int sm_count;
   void* workspace;
-  // How long a wait may see no progress at all. Work that is running makes some every few microseconds.
+  // How long a wait may see no progress at all. Work that is running shows some within a second.
   uint64_t timeout_ns = 10'000'000'000;
 };
 

@@ -96,7 +96,8 @@ SENNIT_DEVICE void boundary(const Arguments& a, Input input = {}) {
   if (warp < kPorter) warm_l2<kSource>(a, warp - kFirstWriter);
   gpu::await_previous_kernel_only();
   if (warp < kPorter) {
-    Writer<kSource>(a, shared, warp - kFirstWriter).run(input);
+    // The first writers may get one more slice, so they are the two that share a scheduler with no other.
+    Writer<kSource>(a, shared, (warp - kFirstWriter + 4) % kWriterWarps).run(input);
     input.after_writing();
   } else if (warp == kPorter) {
     Porter<kSource>(a, shared).run();

@@ -55,8 +55,10 @@ class Porter {
       if (gpu::lane() == 0) shared_.mailbox.more_tiles = more;
       gpu::barrier_arrive(shared_.barriers.sums_free);
       if (unloaded == tile) pace.hold_back(tile);
+      const uint32_t reach = min(end, tile + a_.plan.stages * groups);
+      // The pace may have changed its mind, but this tile is about to be awaited.
       SENNIT_NO_UNROLL
-      for (; unloaded < min(end, tile + a_.plan.stages * groups) && pace.allows(unloaded); unloaded += groups)
+      for (; unloaded < reach && (unloaded == tile || pace.allows(unloaded)); unloaded += groups)
         load(unloaded, strand.slice);
 
       sums_ready(shared_).sync();

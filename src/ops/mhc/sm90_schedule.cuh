@@ -128,8 +128,8 @@ class Pace {
   SENNIT_DEVICE void hold_back(uint32_t tile) {
     SENNIT_NO_UNROLL
     for (int naps = 0; !allows(tile); ++naps) {
+      if (naps == kPatience) return void(stuck_at_ = newest_);
       __nanosleep(kNapNanoseconds);
-      if (naps == kPatience) stuck_at_ = newest_;
     }
   }
 
