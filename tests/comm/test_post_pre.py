@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mhc.cases import DISTINCT_NUMBERS, Result, each_form, each_tier, make_case
+from mhc.checks import assert_fp8_is_cast_of_y
 from mhc.gpu import has_hopper_kernels, launches_of
 from sennit import mhc
 from sennit.bench.green import disjoint_streams
@@ -53,6 +54,16 @@ def test_it_fills_out(make_group, device):
     outs = [mhc.Boundary(*right.blank()) for _ in xs]
     group.run(lambda comm: fused(comm, case, xs, quant="1x128", out=outs[comm.rank]))
     assert_same_bits(outs, [right] * 2)
+
+
+def test_it_casts_to_fnuz_where_out_has_that_type(make_group):
+    group, case = make_group("cpu", 2), make_case("cpu", 3, 1024)
+    xs = draw(2, case.x.shape, device="cpu")
+    blanks = [case.run(quant="1x128").blank() for _ in xs]
+    outs = [mhc.Boundary(*out._replace(y_fp8=out.y_fp8.view(torch.float8_e4m3fnuz))) for out in blanks]
+    group.run(lambda comm: fused(comm, case, xs, quant="1x128", out=outs[comm.rank]))
+    for out in outs:
+        assert_fp8_is_cast_of_y(out, "1x128", torch.float8_e4m3fnuz)
 
 
 @each_tier
