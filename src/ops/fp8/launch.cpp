@@ -71,12 +71,12 @@ void GpuProduct::run() const {
   const sm90::Tiling& tiling = sm90::kTilings.at(variant).tiling;
   // A partition may be made of lone pairs of SMs, where a larger cluster would fail to launch.
   const int largest_cluster = sm_count_ < gpu_->properties().sm_count ? 2 : sm90::kMaxSplits;
-  const sm90::Grid grid =
-      sm90::lay_out(tiling, {p.m, p.n, p.k, p.batch_invariant != 0}, sm_count_, largest_cluster);
+  const sm90::Problem problem{p.m, p.n, p.k, p.batch_invariant != 0};
+  const sm90::Grid grid = sm90::lay_out(tiling, problem, sm_count_, largest_cluster);
   const sm90::Arguments arguments = sm90::arguments(*gpu_, tiling, grid, p);
   // Only a kernel can be the other end of a programmatic launch, and the clearing of amax is none.
-  device::Launch launch =
-      launch_of(kernel_, stream_, &arguments, grid.clusters * grid.cluster, p.amax == nullptr);
+  const bool programmatic = p.amax == nullptr && !sm90::wants_idle_card(tiling, grid, problem);
+  device::Launch launch = launch_of(kernel_, stream_, &arguments, grid.clusters * grid.cluster, programmatic);
   launch.cluster = grid.cluster;
   gpu_->launch(launch);
 }

@@ -33,7 +33,7 @@ SENNIT_DEVICE void consume(const Arguments& a, const Work& work, Shared& shared,
   Mainloop mainloop(a.call, work, shared, warp);
   Epilogue epilogue(a, shared, warp);
   const bool split = !kPaired && a.splits > 1;  // then each cluster has one tile
-  work.for_each_tile([&](Tile tile) {
+  work.for_each_tile_as_warp([&](Tile tile) {
     Sums sums;
     mainloop.run(sums);
     if (!split || add_splits(a, work, shared, warp, sums)) epilogue.write(tile, sums);
@@ -47,6 +47,7 @@ extern "C" __global__ void __launch_bounds__(kTiling.threads(), kTiling.blocks_p
   extern __shared__ Shared shared[];
   const int warp = gpu::warp();
   if (warp == 0) init_barriers(a, *shared);
+  fill_absent_scales(a.call, *shared);
   const Work work(a);
   __syncthreads();
   if constexpr (kPaired) gpu::cluster_sync();

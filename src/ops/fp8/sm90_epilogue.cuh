@@ -51,27 +51,37 @@ class Epilogue {
   // 16-bit output with nothing else to do: the stores drain while the next tile is multiplied.
   template <uint32_t (*kPack)(float, float)>
   SENNIT_DEVICE void store_by_tma(Tile tile, const Sums& sums) {
-    const int row = gpu::lane() % 16;
+    constexpr int kAcross = kWeights / kPiece;
+    static_assert(kWaves * kAcross % kSlots == 0);
     SENNIT_UNROLL
-    for (int piece = 0; piece < kWaves * kWeights / kPiece; ++piece, slot_.advance()) {
-      const int wave = piece / (kWeights / kPiece);
-      const int chunk = piece % (kWeights / kPiece);
-      uint8_t* slot = shared_.slots[warp_][slot_.index];
-      if (gpu::elect_one()) gpu::wait_for_tile_stores<kSlots - 1>();
+    for (int first = 0; first < kWaves * kAcross; first += kSlots) {
+      if (gpu::elect_one()) gpu::wait_for_tile_stores<0>();
       __syncwarp();
       SENNIT_UNROLL
-      for (int i = 0; i < kPiece / 16; ++i) {
-        const float* v = &sums[wave][chunk * kPiece / 2 + i * 8];
-        const int unit = (2 * i + gpu::lane() / 16) ^ (kPiece == 64 ? row % 8 : 0);  // the 128-byte swizzle
-        gpu::store_matrices(slot + row * kPiece * 2 + unit * 16,
-                            {kPack(v[0], v[1]), kPack(v[2], v[3]), kPack(v[4], v[5]), kPack(v[6], v[7])});
-      }
+      for (int piece = first; piece < first + kSlots; ++piece)
+        fill_slot<kPack>(shared_.slots[warp_][piece - first],
+                         &sums[piece / kAcross][piece % kAcross * kPiece / 2]);
       gpu::fence_for_copy_engine();
       __syncwarp();
-      if (gpu::elect_one()) {
-        gpu::store_tile(a_.out, tile.weight + chunk * kPiece, tile.token + wave * kWaveRows + warp_ * 16,
-                        slot);
+      if (!gpu::elect_one()) continue;
+      SENNIT_UNROLL
+      for (int piece = first; piece < first + kSlots; ++piece) {
+        gpu::store_tile(a_.out, tile.weight + piece % kAcross * kPiece,
+                        tile.token + piece / kAcross * kWaveRows + warp_ * 16,
+                        shared_.slots[warp_][piece - first]);
       }
+    }
+  }
+
+  template <uint32_t (*kPack)(float, float)>
+  SENNIT_DEVICE static void fill_slot(uint8_t* slot, const float* values) {
+    const int row = gpu::lane() % 16;
+    SENNIT_UNROLL
+    for (int i = 0; i < kPiece / 16; ++i) {
+      const float* v = values + i * 8;
+      const int unit = (2 * i + gpu::lane() / 16) ^ (kPiece == 64 ? row % 8 : 0);  // the 128-byte swizzle
+      gpu::store_matrices(slot + row * kPiece * 2 + unit * 16,
+                          {kPack(v[0], v[1]), kPack(v[2], v[3]), kPack(v[4], v[5]), kPack(v[6], v[7])});
     }
   }
 
@@ -112,7 +122,6 @@ class Epilogue {
   int warp_;
   ResultWriter writer_;
   gpu::RingCursor<2> terms_ring_;
-  gpu::RingCursor<kSlots> slot_;
 };
 
 }  // namespace sennit::fp8::sm90

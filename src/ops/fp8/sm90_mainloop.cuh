@@ -14,6 +14,19 @@ inline constexpr int kValues = kTiling.columns() / 2;  // in each thread, for ea
 // Whether a thread has registers for its sums and two steps' products.
 inline constexpr bool kOverlaps = kWaves == 1 && kValues <= (kConsumerWarps == 4 ? 72 : 64);
 
+// The larger tiles read scales of one where there are none, which costs them less than a branch.
+inline constexpr bool kAlwaysScales = !kOverlaps;
+
+SENNIT_DEVICE void fill_absent_scales(const ProductParams& p, Shared& shared) {
+  if (!kAlwaysScales || p.recipe == Recipe::kBlock) return;
+  const auto fill = [](auto& scales) {
+    for (int i = threadIdx.x; i < sizeof(scales) / sizeof(float); i += kTiling.threads())
+      reinterpret_cast<float*>(scales)[i] = 1;
+  };
+  fill(shared.token_scales);
+  fill(shared.chunk_scales);
+}
+
 using Sums = float[kWaves][kValues];
 
 // Where value `i` of this thread lies in the tile.
@@ -25,7 +38,13 @@ SENNIT_DEVICE int column_of(int i) { return i / 4 * 8 + gpu::lane() % 4 * 2 + i 
 class Mainloop {
  public:
   SENNIT_DEVICE Mainloop(const ProductParams& p, const Work& work, Shared& shared, int warp)
-      : p_(p), steps_(work.end_step - work.first_step), shared_(shared), warp_(warp) {}
+      : p_(p),
+        steps_(work.end_step - work.first_step),
+        shared_(shared),
+        rows_(kept(kSwapped ? shared.stages[0].weights[warp / 4 * 64]
+                            : shared.stages[0].tokens[warp / 4 * 64])),
+        columns_(kept(kSwapped ? shared.stages[0].tokens[0] : shared.stages[0].weights[0])),
+        first_token_(gpu::from_lane(kSwapped ? column_of(0) : row_of(warp, 0, 0), gpu::lane())) {}
 
   SENNIT_DEVICE void run(Sums& sums) {
     SENNIT_UNROLL
@@ -45,6 +64,13 @@ class Mainloop {
   static constexpr int kTokenScales = kSwapped ? kValues / 2 : kWaves * 2;
   static_assert(!kSwapped || kWeights <= kScaleBlock);
 
+  // What passes through an exchange stays in a register. The compiler would work it out again at each
+  // step, between the last sum and the next wgmma, while the tensor cores wait.
+  SENNIT_DEVICE static gpu::MatrixDescriptor kept(const void* tile) {
+    const uint64_t bits = gpu::MatrixDescriptor::of(tile).bits;
+    return {(bits & ~uint64_t{UINT32_MAX}) | gpu::uniform(static_cast<uint32_t>(bits))};
+  }
+
   // The block scales of one step, for this thread's values.
   struct Factors {
     float tokens[kTokenScales];
@@ -59,8 +85,8 @@ class Mainloop {
   SENNIT_DEVICE void load(Factors& factors) {
     SENNIT_UNROLL
     for (int i = 0; i < kTokenScales; ++i) {
-      factors.tokens[i] = shared_.token_scales[ring_.index][kSwapped ? column_of(i / 2 * 4 + i % 2)
-                                                                     : row_of(warp_, i / 2, i % 2 * 2)];
+      const int more = kSwapped ? i / 2 * 8 + i % 2 : i / 2 * kWaveRows + i % 2 * 8;
+      factors.tokens[i] = shared_.token_scales[ring_.index][first_token_ + more];
     }
     SENNIT_UNROLL
     for (int i = 0; i < kChunks; ++i) factors.chunks[i] = shared_.chunk_scales[scale_ring_.index][i];
@@ -69,11 +95,13 @@ class Mainloop {
 
   template <Type kRows, Type kColumns>
   SENNIT_DEVICE void multiply(float (&d)[kValues], int wave, bool accumulate) const {
-    const auto& first = shared_.stages[0];
-    const uint32_t stage = ring_.index * sizeof(first);
-    const auto rows = gpu::MatrixDescriptor::of(kSwapped ? first.weights[0] : first.tokens[0])
-                          .plus(stage + (wave * kWaveRows + warp_ / 4 * 64) * kDepth);
-    const auto columns = gpu::MatrixDescriptor::of(kSwapped ? first.tokens[0] : first.weights[0]).plus(stage);
+    const auto in_stage = [this](gpu::MatrixDescriptor first) {
+      constexpr uint32_t kStageUnits = sizeof(shared_.stages[0]) / 16;
+      return gpu::MatrixDescriptor{(first.bits & ~uint64_t{UINT32_MAX}) |
+                                   (static_cast<uint32_t>(first.bits) + ring_.index * kStageUnits)};
+    };
+    const auto rows = in_stage(rows_).plus(wave * kWaveRows * kDepth);
+    const auto columns = in_stage(columns_);
     SENNIT_UNROLL
     for (int k = 0; k < kDepth; k += 32)
       gpu::wgmma<kRows, kColumns>(d, rows.plus(k), columns.plus(k), accumulate || k > 0);
@@ -161,17 +189,23 @@ class Mainloop {
   SENNIT_DEVICE void promote_in_turns(Sums& sums) {
     Factors factors = ones();
     float part[kValues];
-    SENNIT_NO_UNROLL
+    bool is_full = false;
+    constexpr int kUnrolled = kRows == Type::kE4m3 && kColumns == Type::kE4m3 ? 4 : 1;
+    SENNIT_UNROLL_BY(kUnrolled)
     for (int left = steps_; left > 0; --left) {
-      await_stage(ring_);
+      if (!is_full) await_stage(ring_);
       const uint32_t stage = ring_.index;
+      if (kAlwaysScales || p_.recipe == Recipe::kBlock) load(factors);
       SENNIT_UNROLL
       for (int wave = 0; wave < kWaves; ++wave) {
         start<kRows, kColumns>(part, wave);
-        if (wave == 0 && p_.recipe == Recipe::kBlock) load(factors);
         if (wave == kWaves - 1) ring_.advance();
         gpu::wgmma_wait<0>();
-        if (wave == kWaves - 1) release(stage);
+        if (wave == kWaves - 1) {
+          release(stage);
+          is_full = cuda::ptx::mbarrier_test_wait_parity(&shared_.full[ring_.index],
+                                                         ring_.parity);  // under the sums
+        }
         promote(part, factors, wave, sums);
       }
     }
@@ -201,7 +235,9 @@ class Mainloop {
   const ProductParams& p_;
   int steps_;  // at least 1
   Shared& shared_;
-  int warp_;
+  gpu::MatrixDescriptor rows_;  // in the first stage
+  gpu::MatrixDescriptor columns_;
+  int first_token_;
   gpu::RingCursor<kStages> ring_;
   gpu::RingCursor<kScaleRing> scale_ring_;
 };

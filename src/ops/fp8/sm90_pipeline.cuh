@@ -68,6 +68,18 @@ class Work {
     for (uint32_t i = first_index(); i < tiles; i += cuda::ptx::get_sreg_nclusterid_x()) body(tile(i));
   }
 
+  // The same for a whole warp. Its lanes find 32 tiles at once, so that no division comes between two.
+  template <class Body>
+  SENNIT_DEVICE void for_each_tile_as_warp(Body body) const {
+    const uint32_t tiles = static_cast<uint32_t>(a_.token_tiles) * a_.weight_tiles;
+    const uint32_t stride = cuda::ptx::get_sreg_nclusterid_x();
+    Tile own{};
+    for (uint32_t i = first_index(), lane = 0; i < tiles; i += stride, lane = (lane + 1) % kLanes) {
+      if (lane == 0) own = tile(min(i + gpu::lane() * stride, tiles - 1));
+      body(Tile{gpu::from_lane(own.token, lane), gpu::from_lane(own.weight, lane)});
+    }
+  }
+
   SENNIT_DEVICE Tile first_tile() const { return tile(first_index()); }
 
  private:

@@ -57,6 +57,12 @@ Grid lay_out(const Tiling& tiling, const Problem& problem, int sm_count, int lar
   return grid;
 }
 
+bool wants_idle_card(const Tiling& tiling, const Grid& grid, const Problem& problem) {
+  constexpr int64_t kLongK = 4096;
+  return !tiling.swapped() && tiling.weights == 64 && grid.token_tiles > 2 &&
+         problem.k >= kLongK * grid.splits;
+}
+
 size_t cheapest_tiling(const Problem& problem, int sm_count) {
   std::array<double, kTilings.size()> times{};
   std::ranges::transform(kTilings, times.begin(),

@@ -24,8 +24,8 @@ inline constexpr std::array kTilings{
     RatedTiling{{128,  64,  8, 1, Share::kTile},    185, 275},
     RatedTiling{{128, 128,  6, 1, Share::kTile},    300, 415},
     RatedTiling{{128, 128,  5, 2, Share::kWeights}, 310, 400},
-    RatedTiling{{128, 192,  5, 1, Share::kWeights}, 470, 565},
-    RatedTiling{{256, 128,  4, 1, Share::kTokens},  640, 750},
+    RatedTiling{{128, 192,  5, 1, Share::kWeights}, 455, 540},
+    RatedTiling{{256, 128,  4, 1, Share::kTokens},  615, 715},
 };
 // clang-format on
 
@@ -45,6 +45,10 @@ struct Grid {
 };
 
 Grid lay_out(const Tiling& tiling, const Problem& problem, int sm_count, int largest_cluster = kMaxSplits);
+
+// Whether the launch should wait for an idle card. Blocks that start as SMs come free land anywhere, so
+// neighbours share no loads, and that costs narrow tiles more over a long K than the early start gains.
+bool wants_idle_card(const Tiling& tiling, const Grid& grid, const Problem& problem);
 
 // An index into kTilings.
 size_t cheapest_tiling(const Problem& problem, int sm_count);

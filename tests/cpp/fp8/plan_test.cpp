@@ -47,6 +47,17 @@ TEST(Fp8Plan, OneTokenSplitsKAndManyFillLargeTiles) {
   EXPECT_GE(prefill.tokens * prefill.weights, 128 * 128);
 }
 
+TEST(Fp8Plan, OnlyNarrowTilesOverALongKGiveUpTheEarlyStart) {
+  const auto waits = [](const Problem& problem) {
+    const Tiling& tiling = kTilings.at(cheapest_tiling(problem, 132)).tiling;
+    return wants_idle_card(tiling, lay_out(tiling, problem, 132), problem);
+  };
+  EXPECT_TRUE(waits({512, 2112, 7168}));
+  EXPECT_FALSE(waits({512, 2112, 1024}));
+  EXPECT_FALSE(waits({16, 2112, 7168}));
+  EXPECT_FALSE(waits({4096, 2112, 7168}));
+}
+
 TEST(Fp8Plan, ABatchInvariantProductIsNeverSplit) {
   for (const RatedTiling& rated : kTilings) {
     for (const int64_t m : {1, 17, 129, 4096})
