@@ -85,7 +85,7 @@ def scaled_mm(
         amax_out: one fp32 value, set to the result's largest magnitude before `scale_result`.
         out: the [M, N] tensor to fill, which may not overlap another argument.
         batch_invariant: gives a row the same bits whatever M is and wherever it sits. On Hopper that
-            costs time where M and N are both small; elsewhere it always holds.
+            costs time where M and N are both small.
     """
     _check_dtype("out_dtype", out_dtype, _fp8_ops.OUT_TYPES)
     inputs = (a, b, scale_a, scale_b, bias, scale_result)

@@ -33,6 +33,13 @@ struct Fp8Bytes {
   Operand slices[kSlices];
 };
 
+// Whether `accumulate` gives true fp32 sums of the values themselves, which may then run over any K.
+#if defined(SENNIT_WIDENS_FP8) && __CUDA_ARCH__ >= 890
+inline constexpr bool kAccumulatesFp8 = true;
+#else
+inline constexpr bool kAccumulatesFp8 = false;
+#endif
+
 // The first of a lane's values that lies in the same row of a Tile as this one.
 SENNIT_DEVICE constexpr int first_in_row(int value) {
 #ifdef SENNIT_AMD
@@ -91,11 +98,18 @@ struct Fp8Lines {
   Operand quarters[kQuarters];
 };
 
+// Adds one slice's product, in the two types' units.
+template <Type kA, Type kB>
+SENNIT_DEVICE void accumulate(Tile& sums, const Fp8Lines<kA>& a, const Fp8Lines<kB>& b, int slice) {
+  SENNIT_UNROLL
+  for (int i = 2 * slice; i < 2 * slice + 2; ++i) multiply_add<fp16>(sums, a.quarters[i], b.quarters[i]);
+}
+
 template <Type kA, Type kB>
 SENNIT_DEVICE Tile multiply(const Fp8Lines<kA>& a, const Fp8Lines<kB>& b) {
   Tile sums{};
   SENNIT_UNROLL
-  for (int i = 0; i < Fp8Lines<kA>::kQuarters; ++i) multiply_add<fp16>(sums, a.quarters[i], b.quarters[i]);
+  for (int slice = 0; slice < Fp8Bytes::kSlices; ++slice) accumulate(sums, a, b, slice);
   SENNIT_UNROLL
   for (float& sum : sums.values) sum *= kFp8Unit<kA> * kFp8Unit<kB>;
   return sums;
@@ -110,6 +124,10 @@ struct Fp8Lines {
 
   Fp8Bytes bytes;
 };
+
+// An FP8 instruction's sums may be narrower than fp32.
+template <Type kA, Type kB>
+void accumulate(Tile& sums, const Fp8Lines<kA>& a, const Fp8Lines<kB>& b, int slice) = delete;
 
 // Runs use(a, b) with each type's name in the instruction.
 #define SENNIT_BY_TYPES(use, e4m3, e5m2)                     \

@@ -27,6 +27,6 @@ def check_with(op, kernel, checks):
             else:
                 assert pack.last_kernel() == kernel
                 served += 1
-    if not served and (not has_hopper_kernels() or "is only for amd" in refusal):
+    if not served and (not has_hopper_kernels() or "is only for gfx" in refusal):
         pytest.skip(refusal)
     assert served, refusal

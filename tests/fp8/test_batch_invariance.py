@@ -5,10 +5,9 @@ import functools
 import pytest
 import torch
 
-from mhc.test_compile import _fresh_compiler  # noqa: F401
 from sennit import fp8
 
-from .cases import E4M3, E5M2, assert_same_bits, each_recipe, random_case
+from .cases import E4M3, E5M2, RECIPES, assert_same_bits, each_recipe, random_case
 from .kernels import PRODUCT, check_with, each_kernel
 
 # Where they start and how many there are: the edges of every tiling, at odd places.
@@ -45,9 +44,9 @@ def test_a_rows_bits_depend_on_neither_m_nor_its_place(device, recipe, k):
 @each_kernel(PRODUCT)
 def test_all_tuned_kernels_give_the_same_bits_and_so_do_all_portable_ones(kernel):
     k = 7169 if "portable" in kernel else 7168  # which decides the kind that the rule picks
-    case = random_case("cuda", "block", 300, 264, k)
-    whole = case.run(torch.float32, batch_invariant=True)
-    check_with(PRODUCT, kernel, [functools.partial(check_batches, case, whole)])
+    cases = [random_case("cuda", recipe, 300, 264, k) for recipe in RECIPES]
+    checks = [functools.partial(check_batches, c, c.run(torch.float32, batch_invariant=True)) for c in cases]
+    check_with(PRODUCT, kernel, checks)
 
 
 def test_a_list_and_a_given_out(device):
@@ -59,24 +58,6 @@ def test_a_list_and_a_given_out(device):
     )
     assert_same_bits(listed, expected)
     assert_same_bits(row.run(out=torch.empty_like(expected), batch_invariant=True), expected)
-
-
-@pytest.mark.compile
-@pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
-def test_under_torch_compile(device):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    def product(*arguments):
-        return fp8.scaled_mm(*arguments, torch.float32, batch_invariant=True)
-
-    case = random_case(device, "row", 1100 if device == "cuda" else 20, 256, 7168)
-    compiled = torch.compile(product, fullgraph=True, backend=backend)
-    assert_same_bits(compiled(*rows_of(case, 7, 2).arguments), product(*case.arguments)[7:9])
-    assert [node.args[-1] for node in graphs[0].graph.nodes if "scaled_mm" in str(node.target)] == [2]
 
 
 def test_it_must_be_a_bool():

@@ -8,6 +8,7 @@ from mhc.test_compile import _fresh_compiler, opcheck  # noqa: F401
 from sennit import fp8
 
 from .cases import E4M3, E5M2, activations, assert_same_bits, exact_case, name_of, random_case
+from .test_batch_invariance import rows_of
 from .test_list import list_arguments, qkv
 from .test_quantize import BLOCKS
 
@@ -72,3 +73,19 @@ def test_scales_of_shape_one_and_of_no_shape(device):
         result = function(a, b.t(), *scales, out_dtype=torch.float32)
         assert result.shape == (2058, 3072)
         assert bool((result == 3072).all())
+
+
+def test_batch_invariance_reaches_the_op(device):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def product(*arguments):
+        return fp8.scaled_mm(*arguments, torch.float32, batch_invariant=True)
+
+    case = random_case(device, "row", 1100 if device == "cuda" else 20, 256, 7168)
+    compiled = torch.compile(product, fullgraph=True, backend=backend)
+    assert_same_bits(compiled(*rows_of(case, 7, 2).arguments), product(*case.arguments)[7:9])
+    assert [node.args[-1] for node in graphs[0].graph.nodes if "scaled_mm" in str(node.target)] == [2]

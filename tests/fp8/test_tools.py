@@ -73,6 +73,17 @@ def test_the_tuner_tells_a_right_result_from_a_wrong_one(op):
         assert workload.fault(outputs) is not None
 
 
+@pytest.mark.parametrize(
+    ("target", "suffix"),
+    [("sm_80", ""), ("gfx942", "_amd"), ("gfx1250", "_k128"), ("gfx1250-strict", "_amd")],
+)
+def test_each_target_gets_the_product_that_it_can_run(target, suffix):
+    for m, tile in ((1, "16x16"), (4096, "128x128")):
+        shape = {"recipe": "block", "n": 4096, "k": 4096, "m": m}
+        call = pack.Call("fp8.scaled_mm", shape, target=target, sm_count=108)
+        assert pack.explain(call)["kernel"] == f"fp8_portable_{tile}{suffix}"
+
+
 def test_the_manuals_examples():
     names = {}
     for example in re.findall(r"```python\n(.*?)```", MANUAL.read_text(encoding="utf-8"), re.DOTALL):

@@ -105,17 +105,18 @@ void add_portable_products(std::vector<KernelSpec>& kernels) {
       kernels.push_back(kernel);
     }
   };
-  const auto needing = [](std::vector<std::string> features, std::string vendor,
-                          std::vector<std::string> defines = {}) {
+  using Names = std::vector<std::string>;
+  const auto needing = [](Names features, Names targets, Names defines = {}) {
     return KernelSpec{.name = {},
                       .source = {},
                       .defines = std::move(defines),
                       .features = std::move(features),
-                      .targets = {std::move(vendor)}};
+                      .targets = std::move(targets)};
   };
-  add("", 128, needing({"cp_async", "mma_fp8|mma_bf16"}, "nvidia"));
-  add("_k128", 256, needing({"wmma", "wmma_fp8_k128"}, "amd", {"SENNIT_WMMA_K128"}));
-  add("_amd", 256, needing({"fp8_convert", "mfma|mfma_fp8|mfma_scaled|wmma"}, "amd"));
+  const Names amd{"gfx942", "gfx950", "gfx1250", "gfx1250-strict"};  // gfx90a multiplies no FP8
+  add("", 128, needing({"cp_async", "mma_fp8|mma_bf16"}, {"nvidia"}));
+  add("_k128", 256, needing({"wmma", "wmma_fp8_k128"}, amd, {"SENNIT_WMMA_K128"}));
+  add("_amd", 256, needing({"mfma|mfma_fp8|mfma_scaled|wmma"}, amd));
 }
 
 pack::Dimension size(const char* name, int64_t least, bool batch = false) {

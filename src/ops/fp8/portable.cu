@@ -1,7 +1,7 @@
 // The FP8 product for any GPU and any K. A block owns a tile of the result, and no block waits for another.
 //
-// Each step, which is 128 of K, is multiplied from zero by gpu::multiply. The steps are then scaled and
-// added in fp32, in their order. Both tiles do just that, so a value's bits depend on neither the tile nor M.
+// Each step, which is 128 of K, is multiplied from zero by gpu::multiply. The steps are then scaled and added
+// in fp32, in their order. Both tiles do just that in a batch-invariant call, so they give the same bits.
 #include "ops/fp8/portable_large.cuh"
 #include "ops/fp8/portable_small.cuh"
 
@@ -9,9 +9,7 @@ namespace sennit::fp8::portable {
 
 extern "C" __global__ void __launch_bounds__(kLargeThreads)
     SENNIT_LARGE(const __grid_constant__ ProductParams p) {
-  LargeTile tile(gpu::in_place(p));
-  with_types(p, [&]<Type kA, Type kB> { tile.add_steps<kA, kB>(); });
-  tile.write();
+  multiply_large_tile(gpu::in_place(p));
 }
 
 extern "C" __global__ void __launch_bounds__(kSmallThreads)

@@ -17,14 +17,19 @@ class SmallTile {
     __shared__ Round rounds[2];  // so one barrier a round will do
     const int steps = ceil_div(p_.k, kScaleBlock);
     const int warp = gpu::warp();
+    BlockScales scales(p_, min(top_ + gpu::lane() % kSmallSide, p_.m - 1), left_, warp, kWarps);
     Step next{};
     SENNIT_NO_UNROLL
     for (int first = -kWarps; first < steps; first += kWarps) {
       const Step step = next;
-      if (first + kWarps + warp < steps) next = load(first + kWarps + warp);
+      const float factor = scales.factor();
+      if (const int ahead = first + kWarps + warp; ahead < steps) {
+        next = {load(p_.a, p_.a_stride, top_, p_.m, ahead), load(p_.b, p_.b_stride, left_, p_.n, ahead)};
+        scales.load_next();
+      }
       if (first < 0) continue;
       Round& round = rounds[first / kWarps % 2];
-      if (first + warp < steps) multiply(step, round[warp]);
+      if (first + warp < steps) multiply(step, factor, round[warp]);
       __syncthreads();
       if (threadIdx.x < kOwners) add(round, steps - first);
     }
@@ -47,7 +52,6 @@ class SmallTile {
   struct Step {
     gpu::Fp8Bytes a;
     gpu::Fp8Bytes b;
-    BlockScales scales;  // of this lane's row
   };
 
   struct alignas(16) Product {
@@ -74,19 +78,14 @@ class SmallTile {
     return read([](const uint8_t* from, int bytes) { return load_ragged(from, bytes); });
   }
 
-  [[nodiscard]] SENNIT_DEVICE Step load(int step) const {
-    return {load(p_.a, p_.a_stride, top_, p_.m, step), load(p_.b, p_.b_stride, left_, p_.n, step),
-            block_scales(p_, min(top_ + gpu::lane() % kSmallSide, p_.m - 1), left_, step)};
-  }
-
-  SENNIT_DEVICE void multiply(const Step& step, Product& to) const {
+  SENNIT_DEVICE void multiply(const Step& step, float factor, Product& to) const {
     Tile part;
     with_types(p_, [&]<Type kA, Type kB> {
       part = gpu::multiply(gpu::Fp8Lines<kA>(step.a), gpu::Fp8Lines<kB>(step.b));
     });
     SENNIT_UNROLL
     for (int v = 0; v < Tile::kValues; ++v) to.values[Tile::row(v)][Tile::column(v)] = part.values[v];
-    if (gpu::lane() < kSmallSide) to.factors[gpu::lane()] = step.scales.factor();
+    if (gpu::lane() < kSmallSide) to.factors[gpu::lane()] = factor;
   }
 
   SENNIT_DEVICE void add(const Round& round, int steps_left) {

@@ -37,18 +37,34 @@ SENNIT_DEVICE void with_types(const ProductParams& p, Use use) {
   use.template operator()<gpu::kE5m2, gpu::kE5m2>();
 }
 
-// The two are kept apart until they are used, so that nothing waits for their loads.
-struct BlockScales {
-  float of_a = 1;
-  float of_b = 1;
+// The block scales of one row and column, or ones, at every `stride`-th step from `first`.
+class BlockScales {
+ public:
+  SENNIT_DEVICE BlockScales(const ProductParams& p, int row, int column, int first = 0, int stride = 1)
+      : a_(p.scale_a.at(row, first)),
+        b_(p.scale_b.at(first, column / kScaleBlock)),
+        a_stride_(p.scale_a.column_stride * stride),
+        b_stride_(p.scale_b.row_stride * stride),
+        left_(p.recipe == Recipe::kBlock ? ceil_div(ceil_div(p.k, kScaleBlock) - first, stride) : 0) {}
 
-  [[nodiscard]] SENNIT_DEVICE float factor() const { return of_a * of_b; }
+  // Nothing waits for the loads before `factor` is called.
+  SENNIT_DEVICE void load_next() {
+    if (left_ > 0) of_a_ = *a_;
+    if (left_ > 0) of_b_ = *b_;
+    a_ += a_stride_, b_ += b_stride_, --left_;
+  }
+
+  [[nodiscard]] SENNIT_DEVICE float factor() const { return of_a_ * of_b_; }
+
+ private:
+  const float* a_;
+  const float* b_;
+  int64_t a_stride_;
+  int64_t b_stride_;
+  int left_;
+  float of_a_ = 1;
+  float of_b_ = 1;
 };
-
-SENNIT_DEVICE BlockScales block_scales(const ProductParams& p, int row, int column, int step) {
-  if (p.recipe != Recipe::kBlock) return {};
-  return {*p.scale_a.at(row, step), *p.scale_b.at(step, column / kScaleBlock)};
-}
 
 // The scales and biases of four neighbours in a row.
 class ColumnTerms {
