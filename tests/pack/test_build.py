@@ -173,11 +173,13 @@ def test_an_sm_90_object_labelled_sm_90a_is_found(build, tmp_path):
     assert set(findings("pack")) == {"target: is for sm_90, but is labelled sm_90a"}
 
 
-def test_amd_packs_are_for_their_exact_target(build, sennit, tmp_path):
-    build("gfx90a,gfx942:sramecc+:xnack-,gfx950,gfx1250", out="four", clang=clang())
+def test_amd_packs_are_for_their_exact_target(sennit, tmp_path):
+    four = "gfx90a,gfx942:sramecc+:xnack-,gfx950,gfx1250"
+    options = {"sources": Sources(tmp_path / "src", four).folder, "cache": "cache", "clang": clang()}
+    pack.build(four, "four", **options)
     assert findings("four", targets="gfx90a,gfx942,gfx950,gfx1250") == []
 
-    build("gfx1250", clang=clang())
+    pack.build("gfx1250", "pack", **options)
     relabel(tmp_path / "pack", "gfx1250-strict")
     assert set(findings("pack")) == {"target: is for gfx1250, but is labelled gfx1250-strict"}
 

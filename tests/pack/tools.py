@@ -46,9 +46,9 @@ def compile_object(path, target, source):
 class Sources:
     """The library's own headers, with a one-line stand-in for each kernel, which compiles at once."""
 
-    def __init__(self, folder, target):
+    def __init__(self, folder, targets):
         self.folder = shutil.copytree(_native.PREFIX / "share/sennit/src", folder)
-        self.jobs = pack.plan(target, tables=[])["targets"][0]["jobs"]
+        self.jobs = [job for plan in pack.plan(targets, tables=[])["targets"] for job in plan["jobs"]]
         self.value = folder / "value.h"
         self.value.write_text("#define VALUE 1\n")
         self.write()
@@ -57,9 +57,9 @@ class Sources:
         for source in {job["source"] for job in self.jobs}:
             # nvcc names what is in an anonymous namespace after the file's path.
             lines = ['#include "value.h"', "namespace { __attribute__((device)) volatile int kept; }"]
-            for job in (job for job in self.jobs if job["source"] == source):
-                for name in (kernel["name"] for kernel in job["kernels"]):
-                    lines.append(f"{KERNEL} {name}(int* p) {{ {bodies.get(name, '*p = VALUE + kept;')} }}")
+            kernels = (kernel for job in self.jobs if job["source"] == source for kernel in job["kernels"])
+            for name in dict.fromkeys(kernel["name"] for kernel in kernels):
+                lines.append(f"{KERNEL} {name}(int* p) {{ {bodies.get(name, '*p = VALUE + kept;')} }}")
             (self.folder / source).write_text("\n".join(lines) + "\n")
 
 
