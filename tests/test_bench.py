@@ -106,7 +106,7 @@ def test_the_sweep_tells_a_step_from_larger_noise(change):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shifted", [False, True])
-@pytest.mark.parametrize("peer", ["vllm", "vllm-cute", "sglang", "tile-kernels", "flashinfer", "portable"])
+@pytest.mark.parametrize("peer", ["vllm", "vllm-cute", "sglang", "tile-kernels", "flashinfer"])
 def test_peers_that_are_installed_are_right(peer, shifted):
     machine = survey(torch.device("cuda", torch.cuda.current_device()))
     if obstacle := boundary._obstacle(boundary.PEERS[peer], machine):
@@ -125,6 +125,14 @@ def test_peers_that_are_installed_are_right(peer, shifted):
     assert "failed" not in subprocess.check_output(
         [sys.executable, "-m", "sennit", "bench", *options], text=True
     )
+
+
+@pytest.mark.gpu
+def test_the_portable_kernel_is_timed_when_asked_for():
+    machine = survey(torch.device("cuda", torch.cuda.current_device()))
+    portable = boundary.measure(Problem(16, 1024), machine, ["portable"]).results["portable"]
+    assert portable.failure is None
+    assert "portable" in portable.config
 
 
 def test_the_timer_gives_the_median_microseconds_a_call(monkeypatch):
