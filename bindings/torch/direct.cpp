@@ -163,11 +163,9 @@ PythonTensor Arguments::tensor(Object* value) const {
       (grad_enabled_ && is_true(Ref(api.PyObject_GetAttr(value, known.requires_grad))))) {
     throw Declined{};
   }
-  const DLTensor view = view_of(value);
-  // A view that stands for its memory's negation, as z.conj().imag does, is strided unless it is this small.
-  const bool single = std::ranges::all_of(shape_of(view), [](int64_t size) { return size == 1; });
-  if (single && is_true(python::call(known.is_neg, value))) throw Declined{};
-  return {Ref::to(value), view};
+  // Such a view stands for its memory's negation, as z.conj().imag does.
+  if (is_true(python::call(known.is_neg, value))) throw Declined{};
+  return {Ref::to(value), view_of(value)};
 }
 
 template <>

@@ -103,6 +103,7 @@ def test_a_view_that_negates_its_memory(device, op):
     case = make_case(device, 3, 256)
     scale = case.arguments(op)["scale"]
     assert_same_bits(case.run(op, scale=torch.complex(scale, -scale).conj().imag), case.run(op))
+    assert_same_bits(case.run(op, residual=torch._neg_view(-case.residual)), case.run(op))
 
 
 def test_no_reference_is_kept_or_lost(device):
