@@ -1,6 +1,7 @@
 #include "device/cuda_device.h"
 
 #include <array>
+#include <bit>
 #include <mutex>
 
 #include "core/host_device.h"
@@ -12,7 +13,7 @@ namespace sennit::device::cuda {
 namespace {
 
 CUdeviceptr address_of(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
-uint8_t* pointer_to(CUdeviceptr address) { return bits_as<uint8_t*>(address); }
+uint8_t* pointer_to(CUdeviceptr address) { return std::bit_cast<uint8_t*>(address); }
 
 class CudaDevice final : public Card {
  public:
