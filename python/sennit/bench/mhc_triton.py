@@ -13,7 +13,6 @@ PADDED_MIXES = tl.constexpr(32)
 EPS = tl.constexpr(mhc_problem.EPS)
 POST_SCALE = tl.constexpr(mhc_problem.POST_SCALE)
 SINKHORN_ITERS = tl.constexpr(mhc_problem.SINKHORN_ITERS)
-E4M3_MAX = tl.constexpr(448.0)
 LEAST_AMAX = tl.constexpr(mhc_problem.LEAST_AMAX)
 
 
@@ -189,7 +188,9 @@ def _store_fp8(
     GROUP: tl.constexpr,
 ):
     values = tl.reshape(normed.to(tl.float32), (BLOCK // GROUP, GROUP))
-    scales = tl.maximum(tl.max(tl.abs(values), 1), LEAST_AMAX) / E4M3_MAX
+    e4m3: tl.constexpr = y_fp8.dtype.element_ty
+    largest: tl.constexpr = 448.0 if e4m3.is_fp8e4nv() else 240.0  # the other kind is fnuz
+    scales = tl.maximum(tl.max(tl.abs(values), 1), LEAST_AMAX) / largest
     group = tl.arange(0, BLOCK // GROUP)
     inside = group < HIDDEN // GROUP
     if GROUP == 32:
@@ -199,9 +200,7 @@ def _store_fp8(
     else:
         tl.store(y_scale + token + group * scale_stride, scales, inside)
     columns = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    tl.store(
-        y_fp8 + token * HIDDEN + columns, (values * (1 / scales)[:, None]).to(tl.float8e4nv), inside[:, None]
-    )
+    tl.store(y_fp8 + token * HIDDEN + columns, (values * (1 / scales)[:, None]).to(e4m3), inside[:, None])
 
 
 @triton.jit
