@@ -89,8 +89,9 @@ class HipDevice final : public Card {
     }
     const DeviceScope scope(hip_, index());
     size_t bytes = launch.params.bytes;
-    std::array<void*, 5> arguments{std::bit_cast<void*>(kArgumentBuffer), const_cast<void*>(launch.params.data),
-                                   std::bit_cast<void*>(kArgumentBytes), &bytes, std::bit_cast<void*>(kArgumentsEnd)};
+    std::array<void*, 5> arguments{
+        std::bit_cast<void*>(kArgumentBuffer), const_cast<void*>(launch.params.data),
+        std::bit_cast<void*>(kArgumentBytes), &bytes, std::bit_cast<void*>(kArgumentsEnd)};
     SENNIT_HIP(hip_, hipModuleLaunchKernel, launch.kernel, launch.blocks, 1, 1, launch.threads, 1, 1,
                launch.shared_bytes, launch.stream, nullptr, arguments.data());
   }
