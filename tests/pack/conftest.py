@@ -11,6 +11,7 @@ def own_settings(tmp_path):
         patch.delenv("SENNIT_LOG_MISSES", raising=False)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
         patch.chdir(tmp_path)
+        pack.reload()  # or launches would keep the pack that SENNIT_PATH named
         yield patch
     pack.reload()
 
