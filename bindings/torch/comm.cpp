@@ -15,6 +15,12 @@ struct Call {
   int64_t dim = 0;
 };
 
+Types types_of(int64_t op) { return op == SENNIT_COMM_ALL_GATHER ? Types::kAny : Types::kNumbers; }
+
+DLTensor view_of_x(int64_t op, const OptionalTensor& x) {
+  return view_of("x", x.value_or(Tensor()), false, types_of(op));
+}
+
 Call take_call(int op, Stack& stack) {
   Call call{.x = stack.take<Tensor>(), .comm = static_cast<sennit_comm>(stack.take<int64_t>())};
   if (op != SENNIT_COMM_ALL_REDUCE) call.dim = stack.take<int64_t>();
@@ -22,7 +28,7 @@ Call take_call(int op, Stack& stack) {
 }
 
 void run(int op, const Call& call, const OptionalTensor& out, void* stream) {
-  Staging staging;
+  Staging staging(types_of(op));
   sennit::comm::Args args;
   args.stream = stream;
   args.x = staging.input("x", call.x, Form::kElements);
@@ -47,7 +53,7 @@ template <int op>
 void collective(Stack& stack) {
   const Call call = take_call(op, stack);
   const int64_t world_size = op == SENNIT_COMM_ALL_REDUCE ? 1 : stack.take<int64_t>();
-  const DLTensor x = view_of("x", call.x.value_or(Tensor()));
+  const DLTensor x = view_of_x(op, call.x);
   DeviceScope scope(x.device);
   const Tensor out = empty(x.device, x.dtype, output_shape(op, shape_of(x), call.dim, world_size));
   run(op, call, out, scope.stream());
@@ -58,7 +64,7 @@ template <int op>
 void collective_out(Stack& stack) {
   const Call call = take_call(op, stack);
   const OptionalTensor out = stack.take<Tensor>();
-  DeviceScope scope(view_of("x", call.x.value_or(Tensor())).device);
+  DeviceScope scope(view_of_x(op, call.x).device);
   run(op, call, out, scope.stream());
 }
 
@@ -67,7 +73,7 @@ void agree(Stack& stack) {
   const auto comm = static_cast<sennit_comm>(stack.take<int64_t>());
   const auto dim = stack.take<int64_t>();
   const auto op = stack.take<int64_t>();
-  const DLTensor x = view_of("x", tensor);
+  const DLTensor x = view_of_x(op, tensor);
   DeviceScope scope(x.device);
   sennit::comm::Args args;
   args.stream = scope.stream();

@@ -34,7 +34,7 @@ struct Exchange {
 struct Given {
   Object *none, *float_type, *int_type, *bool_type, *runtime_error;
   Object *tensor_type, *parameter_type, *exchange;
-  Object *is_grad_enabled, *requires_grad, *is_neg, *dtype;
+  Object *is_grad_enabled, *requires_grad, *is_neg, *storage_offset, *dtype;
   Object *empty_on_cpu, *empty_on_gpu;
   Object* watchers;  // functions, of which one is true while anything watches the ops
   Object* samples;   // a tensor of each type that may be allocated
@@ -165,7 +165,10 @@ PythonTensor Arguments::tensor(Object* value) const {
   }
   // Such a view stands for its memory's negation, as z.conj().imag does.
   if (is_true(python::call(known.is_neg, value))) throw Declined{};
-  return {Ref::to(value), view_of(value)};
+  const DLTensor view = view_of(value);
+  if (lacks_memory(view, api.PyLong_AsLongLong(python::call(known.storage_offset, value).get())))
+    throw Declined{};
+  return {Ref::to(value), view};
 }
 
 template <>

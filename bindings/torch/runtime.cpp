@@ -10,12 +10,15 @@
 namespace sennit::binding {
 namespace {
 
+// DLPack has no codes from here on. They stand for PyTorch's other types.
+constexpr int kOtherTypes = 128;
+
 struct TypePair {
   int32_t torch;
   DLDataType dlpack;
 };
 
-// The types past kInt32 are here so that an error can name them.
+// The types past kInt32 are here for all_gather, and so that an error can name them.
 const auto& types() {
   static const auto pairs = std::to_array<TypePair>({{aoti_torch_dtype_float32(), kFloat32},
                                                      {aoti_torch_dtype_bfloat16(), kBFloat16},
@@ -31,14 +34,20 @@ const auto& types() {
                                                      {aoti_torch_dtype_int16(), {kDLInt, 16, 1}},
                                                      {aoti_torch_dtype_int8(), {kDLInt, 8, 1}},
                                                      {aoti_torch_dtype_uint8(), {kDLUInt, 8, 1}},
+                                                     {aoti_torch_dtype_uint16(), {kDLUInt, 16, 1}},
+                                                     {aoti_torch_dtype_uint32(), {kDLUInt, 32, 1}},
+                                                     {aoti_torch_dtype_uint64(), {kDLUInt, 64, 1}},
+                                                     {aoti_torch_dtype_complex32(), {kDLComplex, 32, 1}},
+                                                     {aoti_torch_dtype_complex64(), {kDLComplex, 64, 1}},
+                                                     {aoti_torch_dtype_complex128(), {kDLComplex, 128, 1}},
                                                      {aoti_torch_dtype_bool(), {kDLBool, 8, 1}}});
   return pairs;
 }
 
-DLDataType type_of(const char* name, const Tensor& tensor) {
+DLDataType type_of(const char* name, const Tensor& tensor, Types taken) {
   int32_t type = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &type));
-  return dlpack_type(name, type);
+  return dlpack_type(name, type, taken);
 }
 
 int32_t torch_type(DLDataType type) {
@@ -47,6 +56,7 @@ int32_t torch_type(DLDataType type) {
   };
   const auto* pair = std::ranges::find_if(types(), same);
   if (pair != types().end()) return pair->torch;
+  if (type.code >= kOtherTypes) return type.code - kOtherTypes;
   fail(SENNIT_INTERNAL_ERROR, "PyTorch has no type of code {} and {} bits", type.code, type.bits);
 }
 
@@ -97,23 +107,30 @@ void run_on_torch_threads(void* /*pool*/, int32_t count, void (*task)(void*, int
 
 }  // namespace
 
-DLDataType dlpack_type(const char* name, int32_t type) {
+DLDataType dlpack_type(const char* name, int32_t type, Types taken) {
   const auto* pair = std::ranges::find(types(), type, &TypePair::torch);
   if (pair != types().end()) return pair->dlpack;
+  if (taken == Types::kAny) {
+    return {static_cast<uint8_t>(kOtherTypes + type),
+            static_cast<uint8_t>(8 * aoti_torch_dtype_element_size(type)), 1};
+  }
   fail(SENNIT_INVALID_TYPE, "{}: expected a type that Sennit's ops take, got {}", name,
        torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(type)));
 }
 
-DLTensor view_of(const char* name, const Tensor& tensor, bool written) {
+DLTensor view_of(const char* name, const Tensor& tensor, bool written, Types taken) {
   if (!tensor.defined()) fail(SENNIT_INVALID_TYPE, "{}: expected a tensor, got None", name);
   DLTensor view{};
   view.device = device_of(name, tensor);
-  view.dtype = type_of(name, tensor);
+  view.dtype = type_of(name, tensor, taken);
   view.ndim = static_cast<int32_t>(tensor.dim());
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(tensor.get(), &view.shape));
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(tensor.get(), &view.strides));
   // Asking for mutable data would make a copy-on-write input copy itself.
   view.data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  if (lacks_memory(view, tensor.storage_offset()))
+    fail(SENNIT_INVALID_VALUE, "{}: expected a tensor with memory, got one whose storage has been freed",
+         name);
   return view;
 }
 

@@ -10,6 +10,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <span>
@@ -65,11 +66,14 @@ void boxed(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
   }
 }
 
+// Whether PyTorch's packed and quantised types are taken too, by an op that only moves their bytes.
+enum class Types : uint8_t { kNumbers, kAny };
+
 // `type` is a number that aoti_torch_dtype_*() gives.
-DLDataType dlpack_type(const char* name, int32_t type);
+DLDataType dlpack_type(const char* name, int32_t type, Types taken = Types::kNumbers);
 
 // `tensor` as the C ABI takes it. The view borrows its sizes and strides.
-DLTensor view_of(const char* name, const Tensor& tensor, bool written = false);
+DLTensor view_of(const char* name, const Tensor& tensor, bool written = false, Types taken = Types::kNumbers);
 
 inline DLTensor required_view(const char* name, const OptionalTensor& tensor) {
   return tensor ? view_of(name, *tensor) : view_of(name, Tensor());
@@ -78,6 +82,12 @@ inline DLTensor required_view(const char* name, const OptionalTensor& tensor) {
 inline Dims shape_of(const DLTensor& view) { return {view.shape, static_cast<size_t>(view.ndim)}; }
 
 inline Dims strides_of(const DLTensor& view) { return {view.strides, static_cast<size_t>(view.ndim)}; }
+
+// A view of a zero tensor, or of a storage that was resized to nothing, has its offset for an address.
+inline bool lacks_memory(const DLTensor& view, int64_t storage_offset) {
+  return reinterpret_cast<intptr_t>(view.data) == storage_offset * (view.dtype.bits / 8) &&
+         std::ranges::count(shape_of(view), 0) == 0;
+}
 
 int32_t narrow(const char* name, int64_t value);
 

@@ -93,7 +93,7 @@ bool may_overlap(const DLTensor& a, const DLTensor& b) {
 const DLTensor* Staging::add(const char* name, const OptionalTensor& tensor, Form form, bool written) {
   if (!tensor) return nullptr;
   Entry& entry = entries_.at(count_);
-  entry = {name, &*tensor, view_of(name, *tensor, written), written};
+  entry = {name, &*tensor, view_of(name, *tensor, written, taken_), written};
   ++count_;
   if (!has_form(*tensor, entry.view, form) && !is_empty(entry.view)) {
     copies_.push_back({&entry, empty_in_form(entry.view, form)});
@@ -120,7 +120,7 @@ void Staging::stage() {
   for (const Copy& staged : copies_) refuse_overlaps(*staged.entry);
   for (const auto& [entry, dense] : copies_) {
     if (!entry->written) copy(*entry->tensor, dense);
-    entry->view = view_of(entry->name, dense, true);
+    entry->view = view_of(entry->name, dense, true, taken_);
   }
 }
 

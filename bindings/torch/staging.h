@@ -22,6 +22,8 @@ enum class Form : uint8_t {
 // The tensors of one call. They must outlive it.
 class Staging {
  public:
+  explicit Staging(Types taken = Types::kNumbers) : taken_(taken) {}  // NOLINT(*member-init)
+
   // Each returns the view to pass, or null for an absent tensor.
   const DLTensor* input(const char* name, const OptionalTensor& tensor, Form form = Form::kVectors) {
     return add(name, tensor, form, false);
@@ -56,6 +58,7 @@ class Staging {
   void refuse_overlaps(const Entry& staged) const;
   void stage();
 
+  Types taken_;
   // The longest list of products is the largest call.
   std::array<Entry, 2 + 5 * SENNIT_FP8_MAX_PRODUCTS> entries_;  // NOLINT: the first count_ are set
   size_t count_ = 0;

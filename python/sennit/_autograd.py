@@ -1,56 +1,168 @@
-"""Makes a backward pass through an op that has none an error, while its forward pass works."""
+"""What autograd sees of every op: its backward pass, or an error when a gradient reaches it.
 
-from collections.abc import Sequence
+This is the kernel that PyTorch generates for its own ops, so it also serves each level of `torch.func`.
+`torch.library.register_autograd` serves neither that nor an op that fills a tensor, and drops tangents.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+
+from sennit import _schema
+from sennit._schema import Op
+
+Node: Any = torch.autograd.function._SingleLevelFunction
+
+BACKWARD_PASSES: dict[Op, Any] = {}
+"""A `Node` whose forward takes the op's arguments, the op and its results, and returns those results."""
 
 
-# An op, since torch.compile traces the backward pass even where it will never be run.
-@torch.library.custom_op("sennit::_missing_gradient", mutates_args=())
-def _missing_gradient(upstream: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    raise NotImplementedError(
-        "This Sennit call has no backward pass. Only the ops of sennit.mhc have one, if called without "
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def kernel_of(op: Op) -> Callable[..., Any]:
+    """For the Autograd key, with the key set."""
+    fill = version_kernel_of(op)
+    fills = bool(_schema.written(op))
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        if in_forward_mode():
+            _refuse_tangents(op, arguments)
+        sources = (
+            [t for t in _schema.tensors(op, arguments) if t.requires_grad] if torch.is_grad_enabled() else ()
+        )
+        if not sources:
+            return fill(keys, *arguments)
+        if fills:
+            _check_fillable(op, arguments)
+        results = fill(keys, *arguments)
+        with enable_single_level_autograd_function():
+            if op in BACKWARD_PASSES:
+                return BACKWARD_PASSES[op].apply(*arguments, op, [results])
+            for tensor in _schema.filled(op, arguments):  # one at a time, or none could be a view
+                _Filled.apply(tensor, *sources, op)
+            return None if results is None else _Returned.apply(*sources, op, [results])
+
+    return kernel
+
+
+def version_kernel_of(op: Op) -> Callable[..., Any]:
+    """Runs the op, and tells autograd which tensors have changed. Inference mode reaches only this part."""
+    below = torch._C._after_ADInplaceOrView_keyset
+    fills = bool(_schema.written(op))
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            results = op.redispatch(keys & below, *arguments)
+        if fills:
+            torch._C._increment_version(_schema.filled(op, arguments))
+        return results
+
+    return kernel
+
+
+def _refuse_tangents(op: Op, arguments: Sequence[Any]) -> None:
+    if torch._C._is_fwd_grad_enabled() and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in _schema.tensors(op, arguments)
+    ):
+        raise NotImplementedError(
+            f"{_schema.title(op)} has no forward-mode derivative, which jvp, jacfwd and hessian need. "
+            "Use reverse mode, or detach its inputs."
+        )
+
+
+def _check_fillable(op: Op, arguments: Sequence[Any]) -> None:
+    if (
+        torch._C._are_functorch_transforms_active()
+    ):  # the caller may hold a tensor that this level cannot mark
+        raise NotImplementedError(_no_backward(op))
+    for index in _schema.written(op):
+        for tensor in _schema.tensors_at((index,), arguments):
+            base = tensor if tensor._base is None else tensor._base
+            if base.requires_grad and base.is_leaf:
+                raise _schema.refusal_of(
+                    op, index, "expected a tensor to fill, got a leaf that requires grad"
+                )
+
+
+def _no_backward(op: Op) -> str:
+    return (
+        f"{_schema.title(op)} has no backward pass. Only the ops of sennit.mhc have one, if called without "
         "`out`, and it cannot be differentiated again. Use torch.no_grad(), or detach the inputs."
     )
 
 
-@_missing_gradient.register_fake
-def _(upstream: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return upstream.new_empty(shape, dtype=dtype)
+class _Refusing(Node):  # type: ignore[misc]
+    @staticmethod
+    def remember(ctx: Any, sources: Sequence[Tensor], op: Op) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.op = op
+        ctx.sources = [(source.shape, source.dtype) for source in sources]
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients = [
+            missing_gradient(upstream, _no_backward(ctx.op), *source) if needed else None
+            for source, needed in zip(ctx.sources, ctx.needs_input_grad, strict=False)
+        ]
+        return *gradients, None, None
 
 
-def _remember_inputs(ctx: Any, inputs: tuple[object, ...], output: object) -> None:
-    ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
+class _Returned(_Refusing):
+    @staticmethod
+    def forward(ctx: Any, *values: Any) -> Any:
+        *sources, op, (results,) = values
+        _Refusing.remember(ctx, sources, op)
+        return results
 
 
-def _refuse(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-    given = next(gradient for gradient in upstream if gradient is not None)
-    return tuple(like and _missing_gradient(given, *like) for like in ctx.inputs)
+class _Filled(_Refusing):
+    @staticmethod
+    def forward(ctx: Any, *values: Any) -> Any:
+        *sources, op = values
+        _Refusing.remember(ctx, sources, op)
+        ctx.mark_dirty(sources[0])
+        return sources[0]
 
 
-def refuse_backward(op: Any) -> None:
-    """For a functional op."""
-    torch.library.register_autograd(op, _refuse, setup_context=_remember_inputs)
+def missing_gradient(
+    upstream: Sequence[Tensor | None], reason: str, shape: Sequence[int], dtype: torch.dtype
+) -> Tensor | None:
+    """Raises if any gradient is there. While a backward pass is traced, returns one that raises when run."""
+    given = [gradient for gradient in upstream if gradient is not None]
+    if not given:
+        return None
+    if not (torch.compiler.is_compiling() or is_fake(given[0])):
+        raise NotImplementedError(reason)
+    gradient: Tensor = torch.ops.sennit._missing_gradient(given, reason, shape, dtype)
+    return gradient
 
 
-@torch.library.custom_op("sennit::_dependency", mutates_args=())
-def _dependency(source: Tensor) -> Tensor:
-    return source.new_empty(0, dtype=torch.float32)
+def _zero_or_error(
+    upstream: Sequence[Tensor], reason: str, shape: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """A compiled backward pass gets zeros for each output that nothing used, and their gradient is zero."""
+    reached = torch.stack([_is_nonzero(gradient).any() for gradient in upstream]).any()
+    is_captured = reached.is_cuda and torch.cuda.is_current_stream_capturing()  # a replay cannot raise
+    if not is_captured and reached:
+        raise NotImplementedError(reason)
+    return upstream[0].new_empty(shape, dtype=dtype).copy_(torch.where(reached, torch.nan, 0.0))
 
 
-@_dependency.register_fake
-def _(source: Tensor) -> Tensor:
-    return source.new_empty(0, dtype=torch.float32)
+def _is_nonzero(gradient: Tensor) -> Tensor:
+    if gradient.dtype == torch.float8_e8m0fnu:  # it has no zero, and its least value stands for one
+        return gradient.view(torch.uint8) != 0
+    return (gradient.float() if gradient.element_size() == 1 else gradient) != 0
 
 
-refuse_backward(_dependency)
-
-
-def refuse_backward_from(outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """For tensors that an op filled in place. Writing to an empty slice ties them to `sources` at no cost."""
-    nothing = torch.cat([_dependency(source) for source in sources])
-    for output in outputs:
-        if output.is_floating_point() and output.element_size() > 1:
-            output[..., :0].copy_(nothing)
+_schema.define(
+    "_missing_gradient(Tensor[] upstream, str reason, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _zero_or_error,
+    lambda upstream, reason, shape, dtype: upstream[0].new_empty(shape, dtype=dtype),
+)

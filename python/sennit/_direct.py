@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from sennit import _ops
+from sennit import _autograd, _ops
 
 Function = Callable[..., Any]
 
@@ -29,13 +29,14 @@ def _parts_of_torch() -> tuple[object, ...]:
         c._len_torch_function_stack,
         c._are_functorch_transforms_active,
         c._is_tracing,
+        _autograd.in_forward_mode,
         c._autograd._profiler_enabled,
     )
     samples = tuple(guards._empty_strided_cpu((1,), (1,), dtype) for dtype in (*_TYPES, *_FP8_TYPES))
     return (
         *(None, float, int, bool, RuntimeError),
         *(torch.Tensor, torch.nn.Parameter, torch.Tensor.__dlpack_c_exchange_api__),
-        *(torch.is_grad_enabled, "requires_grad", torch.Tensor.is_neg, "dtype"),
+        *(torch.is_grad_enabled, "requires_grad", torch.Tensor.is_neg, torch.Tensor.storage_offset, "dtype"),
         *(guards._empty_strided_cpu, guards._empty_strided_cuda, watchers, samples),
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sennit import _autograd, _fp8_types, _mhc_ops, _ops
+from sennit import _fp8_types, _mhc_ops, _ops
 
 QUANTIZE: _ops.Op = torch.ops.sennit.sennit_fp8_quantize.default
 SCALED_MM: _ops.Op = torch.ops.sennit.sennit_fp8_scaled_mm.default
@@ -77,5 +77,3 @@ _ops.register_fake(QUANTIZE, _quantize)
 _ops.register_fake(SCALED_MM, _scaled_mm)
 _ops.register_fake(SCALED_MM_OUT, lambda arguments: _check_operands(arguments["a"], arguments["b"]))
 _ops.register_fake(SCALED_MM_LIST_OUT, _scaled_mm_list_out)
-_autograd.refuse_backward(QUANTIZE)
-_autograd.refuse_backward(SCALED_MM)

@@ -1,6 +1,6 @@
 """Autograd for the mHC ops. It saves their inputs and the new residual, and nothing else."""
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import torch
@@ -23,33 +23,47 @@ _OPS = {
 }
 _UNUSED_NUMBER = 1  # legal for each
 
+_NO_FP8_GRADIENT = (
+    "A gradient reached y_fp8 or y_scale, and Sennit's cast to FP8 has no backward pass. "
+    "Send the sublayer's gradient to y, and detach these two."
+)
 
-def register(op: _ops.Op) -> None:
-    """Gives a functional mHC op its backward pass."""
-    index = list(_OPS).index(op._opname)
-    outputs = _OPS[op._opname]
-    parameters = [parameter.name for parameter in op._schema.arguments]
-    saves_residual = len(outputs) == len(_OUTPUTS)
 
-    def setup(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        arguments = dict(zip(parameters, inputs, strict=True))
-        ctx.save_for_backward(*map(arguments.get, _INPUTS), output[0] if saves_residual else None)
+@functools.cache
+def _parameters(op: _ops.Op) -> list[str]:
+    return [parameter.name for parameter in op._schema.arguments]
+
+
+class SennitMhc(_autograd.Node):  # type: ignore[misc]
+    """The backward pass of each functional mHC op."""
+
+    @staticmethod
+    def forward(ctx: Any, *values: Any) -> Any:
+        *inputs, op, (results,) = values
+        ctx.parameters, ctx.outputs = _parameters(op), _OPS[op._opname]
+        ctx.index = list(_OPS).index(op._opname)
+        arguments = dict(zip(ctx.parameters, inputs, strict=True))
+        ctx.save_for_backward(*map(arguments.get, _INPUTS), results[0] if ctx.outputs == _OUTPUTS else None)
         ctx.numbers = [arguments.get(name, _UNUSED_NUMBER) for name in _NUMBERS]
+        ctx.mix_shape = results[ctx.outputs.index("post_mix")].shape if "post_mix" in ctx.outputs else None
         ctx.set_materialize_grads(False)
-        if isinstance(output, tuple):
-            ctx.mark_non_differentiable(*(fp8 for fp8 in output[len(outputs) :] if fp8 is not None))
+        return results
 
+    @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        upstream = dict(zip(outputs, given, strict=False))
+        upstream = dict(zip(ctx.outputs, given, strict=False))
+        zero = _autograd.missing_gradient(
+            given[len(upstream) :], _NO_FP8_GRADIENT, ctx.mix_shape, torch.float32
+        )
+        if zero is not None:  # the compiler would drop a check whose result is not used
+            upstream["post_mix"] = zero if upstream["post_mix"] is None else upstream["post_mix"] + zero
         if all(gradient is None for gradient in upstream.values()):
-            return (None,) * len(parameters)
-        needed = dict(zip(parameters, ctx.needs_input_grad, strict=True))
+            return (None,) * len(ctx.needs_input_grad)
+        needed = dict(zip(ctx.parameters, ctx.needs_input_grad, strict=False))
         wanted = sum(1 << bit for bit, name in enumerate(_INPUTS) if needed.get(name))
-        arguments = (*ctx.saved_tensors, *map(upstream.get, _OUTPUTS), *ctx.numbers, index, wanted)
+        arguments = (*ctx.saved_tensors, *map(upstream.get, _OUTPUTS), *ctx.numbers, ctx.index, wanted)
         gradients = dict(zip(_INPUTS, _ops.call(BACKWARD, arguments), strict=True))
-        return tuple(map(gradients.get, parameters))
-
-    torch.library.register_autograd(op, backward, setup_context=setup)
+        return *map(gradients.get, ctx.parameters), None, None
 
 
 def autocast_x(x: Tensor, residual: Tensor) -> Tensor:
@@ -71,4 +85,3 @@ def _gradients(arguments: dict[str, Any]) -> tuple[Tensor | None, ...]:
 
 
 _ops.register_fake(BACKWARD, _gradients)
-_autograd.refuse_backward(BACKWARD)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sennit import _fp8_types, _mhc_autograd, _ops
+from sennit import _autograd, _fp8_types, _mhc_autograd, _ops
 
 POST_PRE: _ops.Op = torch.ops.sennit.sennit_mhc_post_pre.default
 POST_PRE_OUT: _ops.Op = torch.ops.sennit.sennit_mhc_post_pre_out.default
@@ -125,7 +125,7 @@ def _single(field: str, arguments: dict[str, Any]) -> Tensor:
 def _register(op: _ops.Op, out_op: _ops.Op, results: Callable[[dict[str, Any]], object]) -> None:
     _ops.register_fake(op, results)
     _ops.register_fake(out_op, lambda _: None)
-    _mhc_autograd.register(op)
+    _autograd.BACKWARD_PASSES[op] = _mhc_autograd.SennitMhc
 
 
 _register(POST_PRE, POST_PRE_OUT, boundary)

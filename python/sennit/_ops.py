@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sennit import _autograd, _native
+from sennit import _dispatch, _native, _schema
+from sennit._schema import Op as Op
+from sennit._schema import refusal as refusal
 
-if torch.__version__ < "2.11.0.dev0":  # compares as a version
-    raise ImportError(f"Sennit needs PyTorch 2.11 or later, got {torch.__version__}")
-torch.ops.load_library(str(_native.library_path("sennit_torch")))
-
-Op = torch._ops.OpOverload[..., Any]
+for _op in _schema.registered_ops():
+    if _op._schema.arguments:
+        _dispatch.register(_op)
 
 # How the binding passes a status through the dispatcher, which keeps only an exception's text.
 _STATUS = re.compile(r"(.*) \(Sennit status (\d+)\)", re.DOTALL)
@@ -57,27 +57,6 @@ def call(op: Op, arguments: Sequence[object], names: Mapping[str, str] | None = 
     raise explained
 
 
-def call_out(op: Op, inputs: Sequence[object], outputs: Sequence[object], names: Mapping[str, str]) -> None:
-    """Calls an op that fills `outputs`, and tells autograd that they have changed."""
-    arguments = (*inputs, *outputs)
-    filled = [value for value in outputs if isinstance(value, Tensor)]
-    sources = []
-    if torch.is_grad_enabled():
-        sources = [value for value in arguments if isinstance(value, Tensor) and value.requires_grad]
-    if sources:
-        for index, value in enumerate(outputs, len(inputs)):
-            if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
-                name = names.get(op._schema.arguments[index].name, op._schema.arguments[index].name)
-                raise ValueError(f"{name}: expected a tensor to fill, got a leaf that requires grad")
-        with torch.no_grad():
-            call(op, arguments, names)
-        _autograd.refuse_backward_from(filled, sources)
-    else:
-        call(op, arguments, names)
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(filled)
-
-
 def _explain(
     error: Exception, op: Op, arguments: Sequence[object], names: Mapping[str, str]
 ) -> Exception | None:
@@ -101,11 +80,6 @@ def _explain(
         if isinstance(value, int) and value.bit_length() > 63:
             return ValueError(f"{name}: expected a smaller number, got {value}")
     return None
-
-
-def refusal(message: str) -> RuntimeError:
-    """A wrong value, as the binding reports one. For fake kernels."""
-    return RuntimeError(f"{message} (Sennit status {_native.INVALID_VALUE})")
 
 
 def register_fake(op: Op, results: Callable[[dict[str, Any]], object]) -> None:

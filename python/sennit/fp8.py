@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from sennit import _autograd, _fp8_ops, _fp8_types, _ops
+from sennit import _fp8_ops, _fp8_types, _ops
 
 __all__ = ["Block", "ScaleFormat", "e4m3", "quantize", "scaled_mm", "scaled_mm_list"]
 
@@ -37,7 +37,7 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     """Casts `x` to FP8 with one scale for each block, and returns `q` and the scales.
 
-    `scale = max(amax, 1e-4) / largest` and `q = x * (1 / scale)`, to nearest even and saturating.
+    `scale = max(amax, 2**-110) / largest` and `q = x * (1 / scale)`, to nearest even and saturating.
 
     Args:
         x: [..., K] in bf16, fp16 or fp32. For blocks of (128, 128), a matrix.
@@ -96,9 +96,7 @@ def scaled_mm(
     if out is None:
         out = _fp8_ops.allocate_result(_ops.expect_tensor("a", a), _ops.expect_tensor("b", b), out_dtype)
     _ops.expect_tensor("out", out, out_dtype)
-    if isinstance(amax_out, Tensor) and amax_out.dim() == 0:
-        amax_out = amax_out.unsqueeze(0)  # call_out may slice it
-    _ops.call_out(_fp8_ops.SCALED_MM_OUT, (*inputs, flags), (out, amax_out), {})
+    _ops.call(_fp8_ops.SCALED_MM_OUT, (*inputs, flags, out, amax_out))
     return out
 
 
@@ -131,15 +129,7 @@ def scaled_mm_list(
     outs = [_fp8_ops.allocate_result(a, weight, dtype) for weight, dtype in zip(weights, dtypes, strict=True)]
 
     flags = _flags(use_fast_accum, batch_invariant)
-    arguments = (a, weights, scale_a, scales, biases, result_scales, flags, outs)
-    inputs = (a, *weights, scale_a, *scales, *biases, *result_scales)
-    sources = [value for value in inputs if isinstance(value, Tensor) and value.requires_grad]
-    if sources and torch.is_grad_enabled():
-        with torch.no_grad():
-            _ops.call(_fp8_ops.SCALED_MM_LIST_OUT, arguments)
-        _autograd.refuse_backward_from(outs, sources)
-    else:
-        _ops.call(_fp8_ops.SCALED_MM_LIST_OUT, arguments)
+    _ops.call(_fp8_ops.SCALED_MM_LIST_OUT, (a, weights, scale_a, scales, biases, result_scales, flags, outs))
     return outs
 
 

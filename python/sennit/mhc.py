@@ -11,8 +11,8 @@ For each token, in fp32, with `round` to the type of `x`:
 6. With `quant`, `y` is also cast to e4m3 in groups along H.
 
 The tensors' device picks the back end. Any strides are served, by a copy where need be. Wrong input
-raises ValueError or TypeError with nothing written. Every op is differentiable, except through `out`
-and the FP8 outputs.
+raises ValueError or TypeError with nothing written. Every op is differentiable. A gradient that reaches
+`out` or the FP8 outputs raises NotImplementedError.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -131,7 +131,7 @@ def _post_pre(
     if out is None:
         return Boundary(*_ops.call(op, (*inputs, cast, return_y)))
     out = _complete(out, _mhc_ops.sizes_of_residual(inputs[1]), cast, return_y)
-    _ops.call_out(out_op, inputs, (*out, None, None), _OUT_NAMES)
+    _ops.call(out_op, (*inputs, *out, None, None), _OUT_NAMES)
     return out
 
 
@@ -162,7 +162,7 @@ def pre(
     if out is None:
         return Boundary(residual, *_direct.call(_direct.pre, _mhc_ops.PRE, (*inputs, cast, return_y)))
     out = _complete(out, _mhc_ops.sizes_of_residual(residual), cast, return_y, residual)
-    _ops.call_out(_mhc_ops.PRE_OUT, inputs, out[1:], _OUT_NAMES)
+    _ops.call(_mhc_ops.PRE_OUT, (*inputs, *out[1:]), _OUT_NAMES)
     return out
 
 
@@ -196,7 +196,7 @@ def expand_pre(
             *_direct.call(_direct.expand_pre, _mhc_ops.EXPAND_PRE, arguments, {"new_residual": "x"})
         )
     out = _complete(out, _mhc_ops.sizes_of_expanded(x, fn), cast, return_y)
-    _ops.call_out(_mhc_ops.EXPAND_PRE_OUT, inputs, out, _OUT_NAMES)
+    _ops.call(_mhc_ops.EXPAND_PRE_OUT, (*inputs, *out), _OUT_NAMES)
     return out
 
 
@@ -209,7 +209,7 @@ def post(
     if out is None:
         new_residual: Tensor = _direct.call(_direct.post, _mhc_ops.POST, inputs)
         return new_residual
-    _ops.call_out(_mhc_ops.POST_OUT, inputs, (out,), {"new_residual": "out"})
+    _ops.call(_mhc_ops.POST_OUT, (*inputs, out), {"new_residual": "out"})
     return out
 
 
@@ -236,7 +236,7 @@ def head(
     if out is None:
         y: Tensor = _direct.call(_direct.head, _mhc_ops.HEAD, inputs)
         return y
-    _ops.call_out(_mhc_ops.HEAD_OUT, inputs, (out,), {"y": "out"})
+    _ops.call(_mhc_ops.HEAD_OUT, (*inputs, out), {"y": "out"})
     return out
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-from sennit import _autograd, _mhc_ops, _ops
+from sennit import _mhc_ops, _ops
 
 # As in the C ABI.
 ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, POST_PRE = range(4)
@@ -64,5 +64,4 @@ def _result(op: int, arguments: dict[str, Any]) -> Tensor:
 for _op in range(len(NAMES)):
     _ops.register_fake(OPS[_op], _mhc_ops.boundary if _op == POST_PRE else functools.partial(_result, _op))
     _ops.register_fake(OUT_OPS[_op], lambda _: None)
-    _autograd.refuse_backward(OPS[_op])
     keep_in_order(OPS[_op])

@@ -109,7 +109,7 @@ def mega_mhc(
     )
     numbers = (hc_norm_eps, hc_pre_eps, hc_post_scale, sinkhorn_eps, num_sinkhorn_iters)
     outputs = (new_residual, new_prev_mix, new_post_mix, new_comb_res_mix, y_bf16, y_fp8, y_scale, *shared)
-    _ops.call_out(_mhc_ops.POST_PRE_OUT, (*tensors, *numbers, rmsnorm_eps, rmsnorm_scale), outputs, names)
+    _ops.call(_mhc_ops.POST_PRE_OUT, (*tensors, *numbers, rmsnorm_eps, rmsnorm_scale, *outputs), names)
 
 
 def _expect_together(first_name: str, first: object, second_name: str, second: object) -> None:
