@@ -36,7 +36,7 @@ class IdleGpu final : public device::Device {
   void zero(void* /*stream*/, void* /*memory*/, size_t /*bytes*/) override {}
   TensorMap map(const device::TiledMatrix& /*matrix*/) override { return {}; }
   int sm_count(void* /*stream*/) override { return kSms; }
-  void* barrier_state(void* /*stream*/) override { return nullptr; }
+  std::shared_ptr<void> barrier_state(void* /*stream*/) override { return nullptr; }
   uint32_t* timeout_flag() override { return nullptr; }
   void check() override {}
 

@@ -5,15 +5,11 @@
 
 namespace sennit::device {
 
-Card::Card(DLDevice where)
-    : where_(where), states_([this](size_t bytes) { return allocate_zeroed(bytes, Place::kDevice); }) {}
-
-void* Card::barrier_state(void* stream) {
+std::shared_ptr<void> Card::barrier_state(void* stream) {
   const auto [graph, id] = inspect(stream);
-  if (graph == nullptr) return states_.for_stream(id);
-  std::unique_ptr<StatePool::Lease> lease = states_.lease();
-  void* state = lease->state();
-  give_to_graph(graph, std::move(lease));
+  if (graph == nullptr) return states_.for_stream(stream, id);
+  std::shared_ptr<void> state = states_.for_graph();
+  give_to_graph(graph, state);
   return state;
 }
 
@@ -51,8 +47,26 @@ std::byte* Card::allocate_zeroed(size_t bytes, Place place) {
   return static_cast<std::byte*>(memory);
 }
 
-void Card::write(void* to, std::span<const std::byte> bytes) {
-  aside([&] { on_side_stream([&](void* stream) { copy(stream, to, bytes); }); });
+void Card::overwrite(std::span<void* const> places, std::span<const std::byte> bytes) {
+  on_side_stream([&](void* stream) {
+    for (void* place : places) copy(stream, place, bytes);
+  });
+}
+
+Memory Card::owned(void* address, std::function<void()> release) {
+  const auto deleter = [this, release = std::move(release)](uint8_t*) {
+    try {
+      aside(release);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a driver that has gone took the memory along
+    }
+  };
+  return {static_cast<uint8_t*>(address), deleter};
+}
+
+std::shared_ptr<void> Card::make_event() {
+  void* event = nullptr;
+  aside([&] { event = create_event(); });
+  return owned(event, [this, event] { destroy_event(event); });
 }
 
 void Card::fail_capture() {
@@ -60,9 +74,11 @@ void Card::fail_capture() {
 }
 
 void Card::on_side_stream(const std::function<void(void*)>& work) {
-  const std::shared_ptr<void> stream = make_stream();
-  work(stream.get());
-  synchronize(stream.get());
+  aside([&] {
+    const std::shared_ptr<void> stream = make_stream();
+    work(stream.get());
+    synchronize(stream.get());
+  });
 }
 
 }  // namespace sennit::device

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 
 #include "device/partitioner.h"
 #include "device/sharing.h"
@@ -16,7 +17,7 @@ enum class Place {
   kHost,    // where the host reads what running kernels write, at the same address
 };
 
-class Card : public Device {
+class Card : public Device, public StatePool::Gpu {
  public:
   struct StreamState {
     void* graph;  // being captured, or null
@@ -24,21 +25,30 @@ class Card : public Device {
         id;  // outside a capture. A handle can be reused while a destroyed stream's work runs, and this not.
   };
 
-  explicit Card(DLDevice where);
+  explicit Card(DLDevice where) : where_(where) {}
 
-  void* barrier_state(void* stream) final;
+  std::shared_ptr<void> barrier_state(void* stream) final;
   uint32_t* timeout_flag() final;
   void check() final;
 
-  // These two have finished when they return, and wait for no stream of the caller's.
+  // These have finished when they return, and wait for no stream of the caller's.
   std::byte* allocate_zeroed(size_t bytes, Place place);
-  void write(void* to, std::span<const std::byte> bytes);
+  std::byte* allocate_states(size_t bytes) final { return allocate_zeroed(bytes, Place::kDevice); }
+  void overwrite(std::span<void* const> places, std::span<const std::byte> bytes) final;
+  void on_side_stream(const std::function<void(void* stream)>& work);
+
+  // `release` runs within `aside`, and may run during a capture or while the driver shuts down.
+  Memory owned(void* address, std::function<void()> release);
+  std::shared_ptr<void> make_event() final;
+
+  // The graph keeps `held` until it and all its instances are destroyed and have finished. It may then drop
+  // it on a thread that can make no driver call.
+  virtual void give_to_graph(void* graph, std::shared_ptr<void> held) = 0;
 
   [[nodiscard]] virtual bool has_programmatic_launch() const = 0;
   virtual std::unique_ptr<Partitioner> open_partitioner() = 0;
 
   virtual StreamState inspect(void* stream) = 0;
-  virtual void record(void* event, void* stream) = 0;
   virtual void wait(void* stream, void* event) = 0;
   virtual uint64_t allocation_id(const void* data) = 0;
 
@@ -48,8 +58,6 @@ class Card : public Device {
   // The rest are called within `aside`.
   virtual void* allocate(size_t bytes, Place place) = 0;
   virtual void release(void* memory, Place place) noexcept = 0;
-  virtual void* make_event() = 0;
-  virtual void destroy_event(void* event) noexcept = 0;
   virtual void preload(Kernel kernel) = 0;
   virtual void enable_peer(int index) = 0;
   virtual std::span<const uint8_t> allocation_of(const void* data) = 0;
@@ -60,24 +68,22 @@ class Card : public Device {
  protected:
   [[nodiscard]] int index() const { return where_.device_id; }
 
-  // Deletes the lease once the graph and all its instances are destroyed and have finished, or at once if it
-  // throws.
-  virtual void give_to_graph(void* graph, std::unique_ptr<StatePool::Lease> lease) = 0;
-  static void end_lease(void* lease) { delete static_cast<StatePool::Lease*>(lease); }
+  static void drop_held(void* held) { delete static_cast<std::shared_ptr<void>*>(held); }
 
   [[noreturn]] static void fail_capture();
 
+  // These too are called within `aside`.
+  virtual void* create_event() = 0;
+  virtual void destroy_event(void* event) noexcept = 0;
   virtual std::shared_ptr<void> make_stream() = 0;  // that does not wait for the default stream
   virtual void copy(void* stream, void* to, std::span<const std::byte> bytes) = 0;
   virtual void synchronize(void* stream) = 0;
 
  private:
-  void on_side_stream(const std::function<void(void* stream)>& work);
-
   DLDevice where_;
   std::once_flag flag_made_;
   std::atomic<uint32_t*> flag_ = nullptr;
-  StatePool states_;
+  StatePool states_{*this};
 };
 
 using Cards = std::vector<std::unique_ptr<Card>>;

@@ -129,6 +129,14 @@ class CudaDevice final : public Card {
     SENNIT_CU(cu_, cuEventRecord, static_cast<CUevent>(event), static_cast<CUstream>(stream));
   }
 
+  bool has_passed(void* event) override {
+    const RelaxedCapture relaxed(cu_);
+    const ContextScope scope(cu_, context_to_enter());
+    const CUresult result = cu_.cuEventQuery(static_cast<CUevent>(event));
+    if (result != CUDA_ERROR_NOT_READY) cuda::check(cu_, result, "cuEventQuery");
+    return result == CUDA_SUCCESS;
+  }
+
   void wait(void* stream, void* event) override {
     const ContextScope scope(cu_, context_to_enter());
     SENNIT_CU(cu_, cuStreamWaitEvent, static_cast<CUstream>(stream), static_cast<CUevent>(event), 0);
@@ -161,7 +169,7 @@ class CudaDevice final : public Card {
     place == Place::kHost ? cu_.cuMemFreeHost(memory) : cu_.cuMemFree(address_of(memory));
   }
 
-  void* make_event() override {
+  void* create_event() override {
     CUevent event = nullptr;
     SENNIT_CU(cu_, cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
     return event;
@@ -225,11 +233,12 @@ class CudaDevice final : public Card {
     return cu_.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == device_ ? nullptr : primary();
   }
 
-  void give_to_graph(void* graph, std::unique_ptr<StatePool::Lease> lease) override {
+  void give_to_graph(void* graph, std::shared_ptr<void> held) override {
+    auto kept = std::make_unique<std::shared_ptr<void>>(std::move(held));
     const ContextScope scope(cu_, context_to_enter());
     CUuserObject owner = nullptr;
-    SENNIT_CU(cu_, cuUserObjectCreate, &owner, lease.get(), end_lease, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
-    (void)lease.release();  // NOLINT(bugprone-unused-return-value): `owner` has it
+    SENNIT_CU(cu_, cuUserObjectCreate, &owner, kept.get(), drop_held, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    (void)kept.release();  // NOLINT(bugprone-unused-return-value): `owner` has it
     const CUresult result =
         cu_.cuGraphRetainUserObject(static_cast<CUgraph>(graph), owner, 1, CU_GRAPH_USER_OBJECT_MOVE);
     if (result != CUDA_SUCCESS) cu_.cuUserObjectRelease(owner, 1);

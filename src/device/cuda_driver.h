@@ -46,6 +46,7 @@
   X(cuIpcCloseMemHandle)               \
   X(cuEventCreate)                     \
   X(cuEventDestroy)                    \
+  X(cuEventQuery)                      \
   X(cuEventRecord)                     \
   X(cuStreamDestroy)                   \
   X(cuStreamWaitEvent)                 \

@@ -86,9 +86,3 @@ sennit_status sennit_device_describe(DLDevice device, sennit_device_info* info) 
     *info = ours;
   });
 }
-
-sennit_status sennit_device_check(DLDevice device) {
-  return guarded([=] {
-    if (device.device_type != kDLCPU) device::gpu(device).check();
-  });
-}

@@ -4,6 +4,7 @@
 #include <sennit/base.h>
 
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -60,9 +61,12 @@ struct TiledMatrix {
   bool reads_ahead = true;  // whether L2 fetches 256 bytes for a miss
 };
 
-// Device memory through which the blocks of one launch agree. It is zero when made, and each launch
-// leaves it ready for the next. Launches that can overlap never get the same one.
+// Device memory through which the blocks of one launch agree. Each launch leaves it ready for the next, and
+// launches that can overlap never get the same one. It starts as zeros, but for its first 64 bits. Those are
+// a multiple of the origin that no earlier start at that address had, so a count there does not repeat
+// itself.
 inline constexpr size_t kBarrierStateBytes = 4608;
+inline constexpr uint64_t kBarrierStateOrigin = uint64_t{1} << 40U;
 
 class Device {
  public:
@@ -86,7 +90,8 @@ class Device {
   virtual int sm_count(void* stream) = 0;
 
   // State for the next launch on `stream`: the stream's own, or under capture one that the graph owns.
-  virtual void* barrier_state(void* stream) = 0;
+  // Hold it until that launch has been made.
+  virtual std::shared_ptr<void> barrier_state(void* stream) = 0;
 
   // A word of host memory that a kernel sets when a wait runs out.
   virtual uint32_t* timeout_flag() = 0;

@@ -8,11 +8,7 @@ namespace {
 
 class CardSharing final : public GpuSharing {
  public:
-  explicit CardSharing(Card& gpu) : gpu_(gpu) {
-    void* event = nullptr;
-    gpu_.aside([&] { event = gpu_.make_event(); });
-    last_launch_ = owned(event, [&gpu, event] { gpu.destroy_event(event); });
-  }
+  explicit CardSharing(Card& gpu) : gpu_(gpu), last_launch_(gpu.make_event()) {}
 
   Memory allocate(size_t bytes) override { return allocate_in(Place::kPeers, bytes); }
   Memory allocate_on_host(size_t bytes) override { return allocate_in(Place::kHost, bytes); }
@@ -33,8 +29,8 @@ class CardSharing final : public GpuSharing {
   Memory import_memory(const Exported& exported, size_t /*bytes*/) override {
     void* base = nullptr;
     share([&] { base = gpu_.import_allocation(exported.handle); });
-    return owned(static_cast<uint8_t*>(base) + exported.offset,
-                 [&gpu = gpu_, base] { gpu.close_import(base); });
+    return gpu_.owned(static_cast<uint8_t*>(base) + exported.offset,
+                      [&gpu = gpu_, base] { gpu.close_import(base); });
   }
 
   void reach(DLDevice peer) override {
@@ -42,7 +38,8 @@ class CardSharing final : public GpuSharing {
   }
 
   uint64_t allocation_id(const void* data) override { return gpu_.allocation_id(data); }
-  void write(void* to, std::span<const std::byte> bytes) override { gpu_.write(to, bytes); }
+  void write(void* to, std::span<const std::byte> bytes) override { gpu_.overwrite({&to, 1}, bytes); }
+  void on_side_stream(const std::function<void(void*)>& work) override { gpu_.on_side_stream(work); }
 
   void preload(Kernel kernel) override {
     gpu_.aside([&] { gpu_.preload(kernel); });
@@ -54,7 +51,7 @@ class CardSharing final : public GpuSharing {
   void begin_ordered(void* stream) override {
     const auto [graph, id] = gpu_.inspect(stream);
     capturing_ = graph != nullptr;
-    if (capturing_) return;
+    if (capturing_) return gpu_.give_to_graph(graph, graphs_);
     if (last_stream_ && id != *last_stream_) gpu_.wait(stream, last_launch_.get());
     last_stream_ = id;
   }
@@ -63,10 +60,13 @@ class CardSharing final : public GpuSharing {
     if (!capturing_) gpu_.record(last_launch_.get(), stream);
   }
 
+  [[nodiscard]] bool is_captured() const override { return graphs_.use_count() > 1; }
+  bool is_running() override { return !gpu_.has_passed(last_launch_.get()); }
+
  private:
   Memory allocate_in(Place place, size_t bytes) {
     void* memory = gpu_.allocate_zeroed(bytes, place);
-    return owned(memory, [&gpu = gpu_, memory, place] { gpu.release(memory, place); });
+    return gpu_.owned(memory, [&gpu = gpu_, memory, place] { gpu.release(memory, place); });
   }
 
   // For calls whose failure only means that the memory must travel some other way.
@@ -78,19 +78,9 @@ class CardSharing final : public GpuSharing {
     }
   }
 
-  // `release` may run after this object has gone, during a capture, or while the driver shuts down.
-  Memory owned(void* address, std::function<void()> release) {
-    const auto deleter = [&gpu = gpu_, release = std::move(release)](uint8_t*) {
-      try {
-        gpu.aside(release);
-      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a driver that has gone took the memory along
-      }
-    };
-    return {static_cast<uint8_t*>(address), deleter};
-  }
-
   Card& gpu_;
   std::shared_ptr<void> last_launch_;
+  std::shared_ptr<void> graphs_ = std::make_shared<char>();  // each captured launch shares it
   std::optional<uint64_t> last_stream_;
   bool capturing_ = false;
 };

@@ -40,6 +40,7 @@
   X(hipStreamWaitEvent, hipStream_t, hipEvent_t, unsigned)                                              \
   X(hipEventCreateWithFlags, hipEvent_t*, unsigned)                                                     \
   X(hipEventDestroy, hipEvent_t)                                                                        \
+  X(hipEventQuery, hipEvent_t)                                                                          \
   X(hipEventRecord, hipEvent_t, hipStream_t)                                                            \
   X(hipThreadExchangeStreamCaptureMode, hipStreamCaptureMode*)                                          \
   X(hipStreamGetCaptureInfo_v2, hipStream_t, hipStreamCaptureStatus*, unsigned long long*, hipGraph_t*, \
@@ -54,6 +55,7 @@
   X(hipError_t, kOutOfMemory, hipErrorOutOfMemory, 2)                                          \
   X(hipError_t, kInsufficientDriver, hipErrorInsufficientDriver, 35)                           \
   X(hipError_t, kNoDevice, hipErrorNoDevice, 100)                                              \
+  X(hipError_t, kNotReady, hipErrorNotReady, 600)                                              \
   X(hipError_t, kPeerAccessAlreadyEnabled, hipErrorPeerAccessAlreadyEnabled, 704)              \
   X(hipDeviceAttribute_t, kMultiprocessors, hipDeviceAttributeMultiprocessorCount, 63)         \
   X(hipDeviceAttribute_t, kSharedBytesPerBlock, hipDeviceAttributeMaxSharedMemoryPerBlock, 74) \

@@ -135,6 +135,13 @@ class HipDevice final : public Card {
     SENNIT_HIP(hip_, hipEventRecord, event, stream);
   }
 
+  bool has_passed(void* event) override {
+    hipError_t result = kSuccess;
+    aside([&] { result = hip_.hipEventQuery(event); });
+    if (!succeeded(hip_, result) && result != kNotReady) hip::check(hip_, result, "hipEventQuery");
+    return result == kSuccess;
+  }
+
   void wait(void* stream, void* event) override {
     const DeviceScope scope(hip_, index());
     SENNIT_HIP(hip_, hipStreamWaitEvent, stream, event, 0);
@@ -170,7 +177,7 @@ class HipDevice final : public Card {
     succeeded(hip_, place == Place::kHost ? hip_.hipHostFree(memory) : hip_.hipFree(memory));
   }
 
-  void* make_event() override {
+  void* create_event() override {
     hipEvent_t event = nullptr;
     SENNIT_HIP(hip_, hipEventCreateWithFlags, &event, kEventWithoutTiming);
     return event;
@@ -214,10 +221,11 @@ class HipDevice final : public Card {
     return value;
   }
 
-  void give_to_graph(void* graph, std::unique_ptr<StatePool::Lease> lease) override {
+  void give_to_graph(void* graph, std::shared_ptr<void> held) override {
+    auto kept = std::make_unique<std::shared_ptr<void>>(std::move(held));
     hipUserObject_t owner = nullptr;
-    SENNIT_HIP(hip_, hipUserObjectCreate, &owner, lease.get(), end_lease, 1, kNoDestructorSync);
-    (void)lease.release();  // NOLINT(bugprone-unused-return-value): `owner` has it
+    SENNIT_HIP(hip_, hipUserObjectCreate, &owner, kept.get(), drop_held, 1, kNoDestructorSync);
+    (void)kept.release();  // NOLINT(bugprone-unused-return-value): `owner` has it
     const hipError_t result = hip_.hipGraphRetainUserObject(graph, owner, 1, kMoveUserObject);
     if (result != kSuccess) hip_.hipUserObjectRelease(owner, 1);
     hip::check(hip_, result, "hipGraphRetainUserObject");

@@ -42,6 +42,7 @@ class File {
 Memory map(int fd, size_t bytes, const std::shared_ptr<File>& kept = {}) {
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
   if (data == MAP_FAILED) fail(SENNIT_OUT_OF_MEMORY, "cannot map {} shared bytes: {}", bytes, last_failure());
+  madvise(data, bytes, MADV_DONTFORK);  // a child has no use for it, and would keep it alive
   return {static_cast<uint8_t*>(data), [bytes, kept](uint8_t* mapped) { munmap(mapped, bytes); }};
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 
 #include "device/device.h"
@@ -44,8 +45,9 @@ class GpuSharing : public Sharing {
   // Zeroed host memory that kernels can write.
   virtual Memory allocate_on_host(size_t bytes) = 0;
 
-  // Has finished when it returns, and waits for no stream.
+  // These two have finished when they return, and wait for no stream of the caller's.
   virtual void write(void* to, std::span<const std::byte> bytes) = 0;
+  virtual void on_side_stream(const std::function<void(void* stream)>& work) = 0;
 
   // Loads a kernel now. A first launch would, and may then wait for a kernel that is waiting for it.
   virtual void preload(Kernel kernel) = 0;
@@ -56,6 +58,10 @@ class GpuSharing : public Sharing {
   // Captured launches are left to their graph.
   virtual void begin_ordered(void* stream) = 0;
   virtual void end_ordered(void* stream) = 0;
+
+  // Whether a graph still holds one of those launches, and whether any of the others has yet to finish.
+  [[nodiscard]] virtual bool is_captured() const = 0;
+  virtual bool is_running() = 0;
 };
 
 std::unique_ptr<Sharing> open_host_sharing();

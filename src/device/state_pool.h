@@ -3,49 +3,66 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <unordered_map>
 #include <vector>
+
+#include "device/device.h"
 
 namespace sennit::device {
 
 class StatePool {
  public:
-  // A state that returns to the pool when this is destroyed, which makes no driver call.
-  class Lease {
+  // What the pool asks of its GPU.
+  class Gpu {
    public:
-    Lease(StatePool& pool, void* state) : pool_(pool), state_(state) {}
-    Lease(const Lease&) = delete;
-    Lease& operator=(const Lease&) = delete;
-    ~Lease() { pool_.put(state_); }
-    [[nodiscard]] void* state() const { return state_; }
-
-   private:
-    StatePool& pool_;
-    void* state_;
+    virtual ~Gpu() = default;
+    virtual std::byte* allocate_states(size_t bytes) = 0;  // zeroed, and never freed
+    virtual void overwrite(std::span<void* const> states, std::span<const std::byte> bytes) = 0;
+    virtual std::shared_ptr<void> make_event() = 0;
+    virtual void record(void* event, void* stream) = 0;
+    virtual bool has_passed(void* event) = 0;
   };
 
-  // `allocate` returns zeroed device memory that is never freed. One thread calls it at a time.
-  explicit StatePool(std::function<std::byte*(size_t)> allocate) : allocate_(std::move(allocate)) {}
+  // No driver tells when a stream is destroyed. So only this many keep a state for good, which is twice
+  // PyTorch's pools. Later ones borrow theirs, and pay for an event after each launch.
+  static constexpr size_t kLastingStreams = 256;
 
-  // Always the same state for one id: a stream orders its launches.
-  void* for_stream(uint64_t id);
+  static constexpr int kBatch = (2 << 20) / kBarrierStateBytes;  // the driver maps 2 MiB at a time
 
-  std::unique_ptr<Lease> lease();
+  explicit StatePool(Gpu& gpu) : gpu_(gpu) {}
+
+  // For one launch on the stream with that id. Hold it until the launch has been made.
+  std::shared_ptr<void> for_stream(void* stream, uint64_t id);
+
+  // It returns to the pool with its last owner, which makes no driver call.
+  std::shared_ptr<void> for_graph();
 
  private:
-  void* take();
-  void put(void* state) noexcept;
+  struct Loan {
+    void* state;
+    std::shared_ptr<void> last_launch;  // an event
+    uint64_t stream;
+    int launching = 0;
+  };
 
-  std::function<std::byte*(size_t)> allocate_;
-  std::mutex streams_mutex_;
-  std::unordered_map<uint64_t, void*> streams_;
-  std::mutex allocate_mutex_;
+  Loan& loan_for(uint64_t id);
+  void end_launch(Loan& loan, void* stream) noexcept;
+  void* take();
+  void refill();
+
+  Gpu& gpu_;
+  std::mutex mutex_;
+  std::unordered_map<uint64_t, void*> lasting_;
+  std::list<Loan> loans_;  // the least recently lent first
+  std::vector<void*> clean_;
   size_t made_ = 0;
-  std::mutex free_mutex_;  // never held across a driver call, since the driver's own thread ends leases
-  std::vector<void*> free_;
+  uint64_t renewals_ = 0;
+  std::mutex returned_mutex_;  // never held across a driver call, since the driver's own thread takes it
+  std::vector<void*> returned_;
 };
 
 }  // namespace sennit::device

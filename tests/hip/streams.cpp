@@ -179,6 +179,10 @@ hipError_t hipEventDestroy(hipEvent_t event) {
   });
 }
 
+hipError_t hipEventQuery(hipEvent_t /*event*/) {
+  return serve(__func__, [] {});
+}
+
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
   return serve(__func__, [&] {
     require(static_cast<Event*>(event)->device == stream_of(stream).device, "the event is another device's");

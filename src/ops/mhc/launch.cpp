@@ -11,6 +11,8 @@ namespace {
 constexpr size_t kPortableStateOffset = device::kBarrierStateBytes - sizeof(portable::State);
 static_assert(sizeof(sm90::State) <= kPortableStateOffset &&
               kPortableStateOffset % alignof(portable::State) == 0);
+static_assert(offsetof(sm90::State, arrivals) == 0 &&
+              device::kBarrierStateOrigin % sm90::State::kEpochLength == 0);
 
 TensorMap map_tiles(device::Device& gpu, const Params& p, const void* data, int rows_a_token) {
   if (data == nullptr) return {};
@@ -27,28 +29,27 @@ TensorMap map_tiles(device::Device& gpu, const Params& p, const void* data, int 
 
 }  // namespace
 
-sm90::Arguments sm90_arguments(device::Device& gpu, const Params& p, const Placement& placement,
+sm90::Arguments sm90_arguments(device::Device& gpu, const Params& p, const Placement& placement, void* state,
                                const sm90::Room& room) {
   return {.residual = map_tiles(gpu, p, p.residual, sm90::kStreams),
           .x = map_tiles(gpu, p, p.x, 1),
           .call = p,
-          .state = static_cast<sm90::State*>(gpu.barrier_state(placement.stream)),
+          .state = static_cast<sm90::State*>(state),
           .timeout_flag = gpu.timeout_flag(),
           .timeout_ns = placement.timeout_ns,
           .plan = sm90::plan(p, room)};
 }
 
 portable::Arguments portable_arguments(device::Device& gpu, const Params& p, const Placement& placement,
-                                       uint32_t inputs) {
+                                       void* state, uint32_t inputs) {
   portable::Arguments arguments{.call = p,
                                 .sums = static_cast<float*>(placement.workspace),
                                 .state = nullptr,
                                 .timeout_flag = nullptr,
                                 .timeout_ns = placement.timeout_ns,
                                 .schedule = portable::plan(p, placement.sm_count, inputs)};
-  if (p.fn == nullptr) return arguments;
-  auto* state = static_cast<std::byte*>(gpu.barrier_state(placement.stream));
-  arguments.state = reinterpret_cast<portable::State*>(state + kPortableStateOffset);
+  if (state == nullptr) return arguments;
+  arguments.state = reinterpret_cast<portable::State*>(static_cast<std::byte*>(state) + kPortableStateOffset);
   arguments.timeout_flag = gpu.timeout_flag();
   return arguments;
 }
@@ -71,15 +72,17 @@ void launch(device::Device& gpu, const pack::LoadedKernel& kernel, const Params&
                 .shared_bytes = shared_bytes,
                 .programmatic = programmatic});
   };
+  const std::shared_ptr<void> state = params.fn != nullptr ? gpu.barrier_state(placement.stream) : nullptr;
   if (spec.variant < kSm90Boundary) {
-    const sm90::Arguments arguments = sm90_arguments(
-        gpu, params, placement, {placement.sm_count, sm90::kMaxSharedBytes, kSm90Boundary - spec.variant});
+    const sm90::Arguments arguments =
+        sm90_arguments(gpu, params, placement, state.get(),
+                       {placement.sm_count, sm90::kMaxSharedBytes, kSm90Boundary - spec.variant});
     run(&arguments, arguments.plan.blocks, true, arguments.plan.shared_bytes);
   } else if (spec.variant == kSm90Post) {
     run(&params, std::min<int64_t>(int64_t{params.tokens} * (params.hidden / sm90::kHiddenStep), INT32_MAX),
         true, 0);
   } else {
-    const portable::Arguments arguments = portable_arguments(gpu, params, placement);
+    const portable::Arguments arguments = portable_arguments(gpu, params, placement, state.get());
     run(&arguments, arguments.schedule.blocks, true, spec.shared_bytes);
   }
 }

@@ -17,11 +17,12 @@ struct Placement {
 
 size_t workspace_needed(DLDevice device, Type type, int64_t tokens, int64_t streams, int64_t hidden);
 
-sm90::Arguments sm90_arguments(device::Device& gpu, const Params& p, const Placement& placement,
+// `state` is a barrier state, or null for post.
+sm90::Arguments sm90_arguments(device::Device& gpu, const Params& p, const Placement& placement, void* state,
                                const sm90::Room& room);
 
 portable::Arguments portable_arguments(device::Device& gpu, const Params& p, const Placement& placement,
-                                       uint32_t inputs = 0);
+                                       void* state, uint32_t inputs = 0);
 
 void launch(device::Device& gpu, const pack::LoadedKernel& kernel, const Params& params,
             const Placement& placement);

@@ -24,53 +24,47 @@ TEST_F(CudaDevice, TheSmCountIsTheStreams) {
 
 TEST_F(CudaDevice, AStreamsStateIsZeroAndFollowsItsIdNotItsHandle) {
   Stream stream{1};
-  auto* state = static_cast<unsigned char*>(gpu_->barrier_state(&stream));
+  auto* state = static_cast<unsigned char*>(gpu_->barrier_state(&stream).get());
   EXPECT_EQ(static_cast<size_t>(std::count(state, state + kBarrierStateBytes, 0)), kBarrierStateBytes);
-  EXPECT_EQ(gpu_->barrier_state(&stream), state);
+  EXPECT_EQ(gpu_->barrier_state(&stream).get(), state);
   stream.id = 2;
-  EXPECT_NE(gpu_->barrier_state(&stream), state);
+  EXPECT_NE(gpu_->barrier_state(&stream).get(), state);
 }
 
 TEST_F(CudaDevice, EachCapturedLaunchHasAStateThatReturnsWithItsGraph) {
   Stream stream{1};
-  const auto capture = [&](Graph& graph) {
+  const auto capture = [&](Graph& graph, std::set<void*>& states) {
     stream.capturing = &graph;
-    std::set<void*> states;
-    for (int i = 0; i < 3; ++i) states.insert(gpu_->barrier_state(&stream));
+    for (int i = 0; i < 3; ++i) states.insert(gpu_->barrier_state(&stream).get());
     stream.capturing = nullptr;
-    return states;
   };
   Graph lasting;
-  std::set<void*> all = capture(lasting);
-  std::set<void*> returned;
-  {
-    Graph passing;
-    returned = capture(passing);
-    all.insert(returned.begin(), returned.end());
-    all.insert(gpu_->barrier_state(&stream));
-    EXPECT_EQ(all.size(), 7U);
+  std::set<void*> kept{gpu_->barrier_state(&stream).get()};
+  capture(lasting, kept);
+  EXPECT_EQ(kept.size(), 4U);
+  std::set<void*> passing;
+  for (int i = 0; i < StatePool::kBatch; ++i) {
+    Graph graph;
+    capture(graph, passing);
   }
-  Graph later;
-  EXPECT_EQ(capture(later), returned);
+  passing.merge(kept);
+  EXPECT_TRUE(kept.empty());
+  EXPECT_EQ(std::ssize(passing), StatePool::kBatch);
 }
 
 TEST_F(CudaDevice, AStateThatTheGraphRefusesIsNotLost) {
-  Stream stream{1};
-  void* state = nullptr;
-  {
-    Graph graph;
-    stream.capturing = &graph;
-    state = gpu_->barrier_state(&stream);
-  }
   Graph graph;
-  stream.capturing = &graph;
+  Stream stream{1, &graph};
+  gpu_->barrier_state(&stream);
+  driver_.cuMemAlloc = [](auto...) { return CUDA_ERROR_OUT_OF_MEMORY; };
   const auto retain =
       std::exchange(driver_.cuGraphRetainUserObject, [](auto...) { return CUDA_ERROR_UNKNOWN; });
-  EXPECT_EQ(guarded([&] { gpu_->barrier_state(&stream); }), SENNIT_DEVICE_ERROR);
+  for (int i = 0; i < StatePool::kBatch; ++i)
+    ASSERT_EQ(guarded([&] { gpu_->barrier_state(&stream); }), SENNIT_DEVICE_ERROR);
   EXPECT_TRUE(
       std::string(sennit_last_error()).starts_with("cuGraphRetainUserObject failed with CUDA_ERROR_FAKE"));
   driver_.cuGraphRetainUserObject = retain;
-  EXPECT_EQ(gpu_->barrier_state(&stream), state);
+  EXPECT_NE(gpu_->barrier_state(&stream), nullptr);
 }
 
 TEST_F(CudaDevice, RunningOutOfMemoryIsAnErrorThatPasses) {
@@ -78,7 +72,7 @@ TEST_F(CudaDevice, RunningOutOfMemoryIsAnErrorThatPasses) {
   const auto allocate = std::exchange(driver_.cuMemAlloc, [](auto...) { return CUDA_ERROR_OUT_OF_MEMORY; });
   EXPECT_EQ(guarded([&] { gpu_->barrier_state(&stream); }), SENNIT_OUT_OF_MEMORY);
   driver_.cuMemAlloc = allocate;
-  EXPECT_NE(gpu_->barrier_state(&stream), nullptr);
+  EXPECT_NE(gpu_->barrier_state(&stream).get(), nullptr);
 }
 
 TEST_F(CudaDevice, ATimeoutIsReportedOnce) {

@@ -125,6 +125,9 @@ class FakeDriverTest : public testing::Test {
       ++self_->unsynchronized_memsets_;
       return CUDA_SUCCESS;
     };
+    driver_.cuMemcpyHtoDAsync = [](CUdeviceptr to, const void* from, size_t bytes, CUstream) {
+      return std::copy_n(static_cast<const unsigned char*>(from), bytes, bytes_at(to)), CUDA_SUCCESS;
+    };
     driver_.cuStreamSynchronize = [](CUstream) { return self_->unsynchronized_memsets_ = 0, CUDA_SUCCESS; };
   }
 

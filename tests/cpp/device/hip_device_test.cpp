@@ -41,12 +41,12 @@ TEST_F(HipDevice, DescribesTheExactTarget) {
 TEST_F(HipDevice, EachStreamHasItsOwnZeroedState) {
   Device& device = gpu(kGfx950);
   void* stream = new_stream(kGfx950);
-  auto* state = static_cast<unsigned char*>(device.barrier_state(stream));
+  auto* state = static_cast<unsigned char*>(device.barrier_state(stream).get());
   EXPECT_EQ(static_cast<size_t>(std::count(state, state + kBarrierStateBytes, 0)), kBarrierStateBytes);
-  EXPECT_EQ(device.barrier_state(stream), state);
-  EXPECT_NE(device.barrier_state(nullptr), state);
+  EXPECT_EQ(device.barrier_state(stream).get(), state);
+  EXPECT_NE(device.barrier_state(nullptr).get(), state);
   hip_.hipStreamDestroy(stream);
-  EXPECT_NE(device.barrier_state(new_stream(kGfx950)), state);  // which may have the same handle
+  EXPECT_NE(device.barrier_state(new_stream(kGfx950)).get(), state);  // which may have the same handle
 }
 
 TEST_F(HipDevice, ACaptureNeedsNoWarmUpAndItsGraphOwnsItsStates) {
@@ -54,7 +54,7 @@ TEST_F(HipDevice, ACaptureNeedsNoWarmUpAndItsGraphOwnsItsStates) {
   void* stream = new_stream(kGfx1250);
   const auto capture = [&](std::set<void*>& states) {
     hip_double_begin_capture(stream);
-    for (int i = 0; i < 3; ++i) states.insert(device.barrier_state(stream));
+    for (int i = 0; i < 3; ++i) states.insert(device.barrier_state(stream).get());
     device.timeout_flag();
     void* graph = hip_double_end_capture(stream);
     EXPECT_NE(graph, nullptr);
@@ -66,9 +66,12 @@ TEST_F(HipDevice, ACaptureNeedsNoWarmUpAndItsGraphOwnsItsStates) {
   void* lasting = capture(both);
   EXPECT_EQ(both.size(), 6U);
   hip_double_destroy_graph(passing);
+  const int objects = hip_double_live_objects();
   std::set<void*> later;
-  hip_double_destroy_graph(capture(later));
-  EXPECT_EQ(later, first);
+  for (int i = 0; i < StatePool::kBatch; ++i) hip_double_destroy_graph(capture(later));
+  EXPECT_EQ(hip_double_live_objects(), objects);
+  std::erase_if(both, [&](void* state) { return !later.contains(state); });
+  EXPECT_EQ(both, first);
   hip_double_destroy_graph(lasting);
 }
 
@@ -76,15 +79,26 @@ TEST_F(HipDevice, AStateThatTheGraphRefusesIsNotLost) {
   Device& device = gpu(kGfx942);
   void* stream = new_stream(kGfx942);
   hip_double_begin_capture(stream);
-  void* state = device.barrier_state(stream);
-  hip_double_destroy_graph(hip_double_end_capture(stream));
-  hip_double_begin_capture(stream);
+  device.barrier_state(stream);
+  const int objects = hip_double_live_objects();
   for (const char* call : {"hipUserObjectCreate", "hipGraphRetainUserObject"}) {
-    hip_double_fail(call, kFails);
-    expect_failure(SENNIT_DEVICE_ERROR, call, [&] { device.barrier_state(stream); });
+    for (int i = 0; i < StatePool::kBatch; ++i) {
+      hip_double_fail(call, kFails);
+      expect_failure(SENNIT_DEVICE_ERROR, call, [&] { device.barrier_state(stream); });
+    }
   }
-  EXPECT_EQ(device.barrier_state(stream), state);
+  EXPECT_EQ(hip_double_live_objects(), objects);
   hip_double_destroy_graph(hip_double_end_capture(stream));
+}
+
+TEST_F(HipDevice, AnEventThatIsNotReadyIsNoError) {
+  Card& device = card(kGfx942);
+  const std::shared_ptr<void> event = device.make_event();
+  hip_double_fail("hipEventQuery", static_cast<int>(kNotReady));
+  EXPECT_FALSE(device.has_passed(event.get()));
+  EXPECT_TRUE(device.has_passed(event.get()));
+  hip_double_fail("hipEventQuery", kFails);
+  expect_failure(SENNIT_DEVICE_ERROR, "hipEventQuery", [&] { device.has_passed(event.get()); });
 }
 
 TEST_F(HipDevice, ACaptureThatSomethingElseBrokeIsAnError) {

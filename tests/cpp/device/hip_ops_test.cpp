@@ -33,6 +33,8 @@ class Call {
       multiply();
     } else if (op_ <= Op::kMhcBackwardTotals) {
       backward();
+    } else if (op_ == Op::kCommProbe) {
+      probe();
     } else {
       collective();
     }
@@ -128,6 +130,15 @@ class Call {
     EXPECT_EQ(amax, 0);
   }
 
+  // No kernel runs, so no data passes.
+  void probe() {
+    const DLDevice other{kDLROCM, (device_.device_id + 1) % 3};
+    const comm::Rank ranks[] = {{device_, 0, 2, 64, 1}, {other, 1, 2, 64, 1}};
+    const sennit_comm_handle handles[] = {ranks[0].handle(), ranks[1].handle()};
+    EXPECT_EQ(sennit_comm_connect(ranks[0].id(), handles), SENNIT_UNSUPPORTED);
+    EXPECT_NE(std::strstr(sennit_last_error(), "data does not pass"), nullptr) << sennit_last_error();
+  }
+
   // Rank 0 calls alone.
   void collective() {
     constexpr int64_t kMaxBytes = 2 << 20;
@@ -140,6 +151,7 @@ class Call {
       ranks[0].connect(handles.data());
     }
     if (op_ == Op::kCommPostPre) return ranks[0].post_pre(boundary(Op::kMhcPostPre));
+    if (op_ == Op::kCommSkip) return sennit::check(sennit_comm_skip_on(ranks[0].id(), stream_));
     const int64_t count = std::min(size("bytes"), kMaxBytes) / 2;
     comm::Args args;
     args.stream = stream_;

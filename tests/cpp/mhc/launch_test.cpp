@@ -94,14 +94,13 @@ Params call_of(int tokens, int streams, int hidden) {
   return p;
 }
 
-TEST_F(MhcLaunch, TheTiersShareNoStateAndAPortablePostHasNone) {
+TEST_F(MhcLaunch, TheTiersShareNoState) {
   Stream stream{1};
   const Placement placement{.stream = &stream, .sm_count = 8, .workspace = nullptr};
-  Params p = call_of(9, 4, 1024);
-  EXPECT_LE(static_cast<void*>(static_cast<sm90::State*>(gpu_->barrier_state(&stream)) + 1),
-            static_cast<void*>(portable_arguments(*gpu_, p, placement).state));
-  p.fn = nullptr;
-  EXPECT_EQ(portable_arguments(*gpu_, p, placement).state, nullptr);
+  void* state = gpu_->barrier_state(&stream).get();
+  EXPECT_LE(static_cast<void*>(static_cast<sm90::State*>(state) + 1),
+            static_cast<void*>(portable_arguments(*gpu_, call_of(9, 4, 1024), placement, state).state));
+  EXPECT_EQ(portable_arguments(*gpu_, call_of(9, 4, 1024), placement, nullptr).state, nullptr);
 }
 
 // Which is why the launch cannot hang.

@@ -50,7 +50,7 @@ class FakeGpu final : public device::Device {
   void zero(void* /*stream*/, void* /*memory*/, size_t /*bytes*/) override {}
   TensorMap map(const device::TiledMatrix& /*matrix*/) override { return {}; }
   int sm_count(void* /*stream*/) override { return properties_.sm_count; }
-  void* barrier_state(void* /*stream*/) override { return nullptr; }
+  std::shared_ptr<void> barrier_state(void* /*stream*/) override { return nullptr; }
   uint32_t* timeout_flag() override { return nullptr; }
   void check() override {}
 
