@@ -73,7 +73,8 @@ SENNIT_API sennit_status sennit_device_count(int32_t type, int32_t* count);
 SENNIT_API sennit_status sennit_device_describe(DLDevice device, sennit_device_info* info);
 
 /* SENNIT_TIMEOUT, once, if a wait ran out in a launch on `device` since the last report. Every op
- * makes this check first; call it yourself after synchronising a graph replay. Does not block. */
+ * makes this check first; call it yourself after synchronising a graph replay. Does not block.
+ * It also returns, once, the failure of a communicator on `device` that no call has returned yet. */
 SENNIT_API sennit_status sennit_device_check(DLDevice device);
 
 #ifdef __cplusplus

@@ -9,6 +9,8 @@
  * A communicator fails for good when ranks make different calls (SENNIT_COMM_ERROR) or one does not arrive in
  * time (SENNIT_TIMEOUT). On the CPU that call returns the status. On a GPU its output is filled with 0xFF
  * bytes, which are NaNs, and sennit_comm_check and every later call return the status.
+ *
+ * A communicator belongs to the process that made it. A forked child's calls on it are refused.
  */
 #ifndef SENNIT_COMM_H_
 #define SENNIT_COMM_H_
@@ -37,6 +39,10 @@ typedef struct sennit_comm_config {
   int32_t world_size;
   size_t max_bytes;       /* of a call's x; the same on every rank */
   double timeout_seconds; /* for each wait, up to a million */
+  /* Optional. A call that has waited long on the CPU asks this now and then, on its own thread. If the answer
+   * is not 0, the communicator fails at once on every rank. */
+  int32_t (*interrupted)(void* closure);
+  void* closure;
 } sennit_comm_config;
 
 /* Allocates three times max_bytes, and on a GPU 16 MiB more, and loads the kernels. */
@@ -44,14 +50,24 @@ SENNIT_API sennit_status sennit_comm_create(const sennit_comm_config* config, se
                                             sennit_comm_handle* handle);
 
 /* `handles` holds every rank's, in rank order. Does not wait for the others. SENNIT_UNSUPPORTED if a rank is
- * on another machine or its memory is out of reach: tell the other ranks, who may not have found the same. */
+ * on another machine or its memory is out of reach: tell the other ranks, who may not have found the same.
+ * A GPU reads and writes each peer's memory before it trusts it, and respects NCCL_P2P_DISABLE. */
 SENNIT_API sennit_status sennit_comm_connect(sennit_comm comm, const sennit_comm_handle* handles);
 
-/* Call it once every rank's calls have finished running, and replay no graph that holds one afterwards. */
+/* Unmaps the peers' memory for good. No GPU rank may free what another process still maps: so all disconnect,
+ * and destroy once all have. SENNIT_UNSUPPORTED while a call is running or a graph holds one. */
+SENNIT_API sennit_status sennit_comm_disconnect(sennit_comm comm);
+
+/* Call it once every rank's calls have finished running. A graph that holds a call keeps the memory, which
+ * the first create or destroy after that graph's end frees. */
 SENNIT_API sennit_status sennit_comm_destroy(sennit_comm comm);
 
 /* The communicator's failure, if it has had one. Does not block: synchronise a graph replay first. */
 SENNIT_API sennit_status sennit_comm_check(sennit_comm comm);
+
+/* The same, unless some call has returned that failure before. sennit_device_check does this for each
+ * communicator on its device, destroyed ones too. */
+SENNIT_API sennit_status sennit_comm_report(sennit_comm comm);
 
 /* Lets peers read an x that lies within these bytes directly, with no copy in. Every peer must attach the
  * handle before this rank's next call on them. Ranks need not register alike.
@@ -67,7 +83,7 @@ SENNIT_API sennit_status sennit_comm_attach(sennit_comm comm, const sennit_comm_
 SENNIT_API sennit_status sennit_comm_release(sennit_comm comm, const sennit_comm_handle* handle);
 
 /* Both tensors are contiguous and on the communicator's device. An x past max_bytes is SENNIT_UNSUPPORTED.
- * An empty x succeeds at once with no pointer read, and counts as a skipped call. */
+ * An empty x needs no peer and reads no pointer. It counts as a skipped call. */
 typedef struct sennit_comm_args {
   size_t struct_size;
   void* stream; /* a call on another stream than the last is ordered after it, unless either is captured */
@@ -89,8 +105,13 @@ SENNIT_API sennit_status sennit_comm_reduce_scatter(sennit_comm comm, const senn
  * one launch for an x of up to 1.99 MiB whose rows are multiples of 8 bytes. */
 SENNIT_API sennit_status sennit_comm_post_pre(sennit_comm comm, const sennit_mhc_args* args);
 
-/* Counts a call that this rank gave up on, say because it was refused. Each call carries the count since the
- * last, so that a rank which skipped alone cannot pair its next call with the others' present one. */
+/* Counts a call that this rank gave up on, say because it was refused. Ranks compare their counts in each
+ * call, so one that skipped alone cannot pair its next call with the others' present one. On a GPU the count
+ * is a small launch on `stream`, which gives it its place among graph replays, and can be captured. */
+SENNIT_API sennit_status sennit_comm_skip_on(sennit_comm comm, void* stream);
+
+/* The same with no stream, just before this rank's next call. A replay could come between the two, so it
+ * fails a communicator that a graph holds. */
 SENNIT_API sennit_status sennit_comm_skip(sennit_comm comm);
 
 enum {

@@ -141,7 +141,8 @@ struct Args : sennit_comm_args {
 class Rank {
  public:
   Rank(DLDevice device, int32_t rank, int32_t world_size, size_t max_bytes, double timeout_seconds) {
-    const sennit_comm_config config{sizeof config, device, rank, world_size, max_bytes, timeout_seconds};
+    const sennit_comm_config config{sizeof config, device,          rank,    world_size,
+                                    max_bytes,     timeout_seconds, nullptr, nullptr};
     check(sennit_comm_create(&config, &id_, &handle_));
   }
   Rank(const Rank&) = delete;
@@ -152,6 +153,7 @@ class Rank {
   [[nodiscard]] const sennit_comm_handle& handle() const noexcept { return handle_; }
 
   void connect(const sennit_comm_handle* handles) const { check(sennit_comm_connect(id_, handles)); }
+  void disconnect() const { check(sennit_comm_disconnect(id_)); }
   void all_reduce(const Args& args) const { check(sennit_comm_all_reduce(id_, &args)); }
   void all_gather(const Args& args) const { check(sennit_comm_all_gather(id_, &args)); }
   void reduce_scatter(const Args& args) const { check(sennit_comm_reduce_scatter(id_, &args)); }

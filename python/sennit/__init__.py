@@ -6,6 +6,7 @@ Submodules load on first use, so that `import sennit` does not import PyTorch.
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -33,14 +34,17 @@ _SUBMODULES = (
 
 
 def check(device: torch.device | str | int | None = None) -> None:
-    """Raises RuntimeError, once, if a bounded wait ran out in a launch on `device`.
+    """Raises RuntimeError, once, if a kernel's wait ran out or a communicator failed on `device`.
 
-    Every op makes this check first, but a graph replay calls no op: call this after synchronising
-    one. It does not block. The default is the current GPU, or the CPU where there is none.
+    An op reports such a failure in its next call, but a graph replay calls no op: call this after
+    synchronising one. It does not block. The default is the current GPU, or the CPU where there is none.
     """
     from sennit import _native, _ops
 
-    _native.check(_native.library().sennit_device_check(_ops.native_device(device)))
+    where = _ops.native_device(device)
+    _native.check(_native.library().sennit_device_check(where))
+    if where.device_type != _native.CPU and (guards := sys.modules.get("sennit.comm._replay_guard")):
+        guards.report(where.device_id)
 
 
 if not TYPE_CHECKING:  # a type checker would take this to mean that every name exists

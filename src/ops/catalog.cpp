@@ -25,6 +25,8 @@ const pack::Catalog& catalog() {
       comm::describe(Op::kCommAllGather),
       comm::describe(Op::kCommReduceScatter),
       comm::describe(Op::kCommAgree),
+      comm::describe(Op::kCommSkip),
+      comm::describe(Op::kCommProbe),
       comm::describe(Op::kCommPostPre),
   };
   return *ops;

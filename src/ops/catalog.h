@@ -21,6 +21,8 @@ enum class Op : size_t {
   kCommAllGather,
   kCommReduceScatter,
   kCommAgree,
+  kCommSkip,
+  kCommProbe,
   kCommPostPre
 };
 

@@ -59,7 +59,7 @@ def test_a_tensor_on_another_device(make_group):
         ({"max_bytes": 1e6}, TypeError),
         ({"timeout": 0}, ValueError),
         ({"timeout": float("nan")}, ValueError),
-        ({"timeout": None}, TypeError),
+        ({"timeout": "long"}, TypeError),
         ({"device": "meta"}, ValueError),
         ({"group": "world"}, TypeError),
         ({"group": None}, ValueError),

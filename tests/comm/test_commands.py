@@ -16,12 +16,12 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
 SENNIT = Path(sennit.__file__).with_name("__main__.py")
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, options=()):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command += ["--start-method", "fork", "--run-path"]  # so that PyTorch is imported once
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
-        [*command, "--nproc-per-node", "2", *arguments],
+        [*command, *options, "--nproc-per-node", "2", *arguments],
         env=environment,
         capture_output=True,
         text=True,

@@ -1,12 +1,15 @@
 """Calls that go through torch.distributed."""
 
 import itertools
+import os
 import socket
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 
+import sennit
 from mhc.cases import make_case
 from sennit.comm import Communicator
 
@@ -92,6 +95,76 @@ def test_ranks_that_disagree_get_an_error_whatever_their_routes(device):
     phrases = ["260 bytes", "1200 bytes", "after 1 empty", "1200 bytes", "after 1 empty"]
     for messages in spawn(2, disagree, device, backend=BACKENDS[device]):
         assert all(phrase in message for phrase, message in zip(phrases, messages, strict=True)), messages
+
+
+def disagree_in_shape(device):
+    x, messages = torch.ones((20, 30) if dist.get_rank() == 0 else (30, 20), device=device), []
+    for max_bytes in (0, 256):
+        comm = Communicator(device=device, max_bytes=max_bytes, timeout=30)
+        with comm, pytest.raises(RuntimeError, match="ranks disagree") as caught:
+            comm.all_reduce(x)
+        messages.append(str(caught.value))
+    return messages
+
+
+def test_ranks_that_disagree_in_shape_whatever_their_routes(device):
+    for messages in spawn(2, disagree_in_shape, device, backend=BACKENDS[device]):
+        assert all("[20, 30]" in message and "[30, 20]" in message for message in messages), messages
+
+
+def differentiate():
+    with Communicator(device="cpu", max_bytes=0, timeout=30) as comm:
+        for options in ({}, {"out": torch.empty(4)}):
+            with pytest.raises(NotImplementedError, match="no backward pass"):
+                comm.all_reduce(torch.ones(4, requires_grad=True), **options).sum().backward()
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
+            comm.all_reduce(forward_ad.make_dual(torch.ones(4), torch.ones(4)), out=torch.empty(4))
+        return comm.all_reduce(torch._neg_view(torch.ones(2))).tolist()
+
+
+def test_no_derivative_is_dropped_on_this_route():
+    assert spawn(2, differentiate) == [[-2, -2]] * 2
+
+
+def replay_after_an_empty_call(max_bytes):
+    x = torch.ones(400, device="cuda")
+    with Communicator(device="cuda", max_bytes=max_bytes, timeout=30) as comm:
+        comm.all_reduce(x)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph, total = capture(lambda: comm.all_reduce(x))
+        comm.all_reduce(x[:0])
+        graph.replay()
+        assert total.eq(2).all()
+        assert comm.all_reduce(x).eq(2).all()
+        if comm.rank == 0:
+            comm.all_reduce(x[:0])
+        graph.replay()
+        torch.cuda.synchronize()
+        with pytest.raises(RuntimeError, match="ranks disagree"):
+            sennit.check()
+        with pytest.raises(RuntimeError, match="refuses further calls"):
+            comm.all_reduce(x)
+    return bool(total.isnan().all())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_bytes", [0, 256], ids=["no direct route", "past max_bytes"])
+def test_a_replay_through_nccl_is_not_paired_with_another_step(max_bytes):
+    assert spawn(2, replay_after_an_empty_call, max_bytes, backend="nccl") == [True] * 2
+
+
+def without_peer_access(variable, value):
+    if dist.get_rank() == 1:
+        os.environ[variable] = value
+    with Communicator(device="cuda", timeout=30) as comm:
+        return comm.fallback_reason, comm.all_reduce(torch.ones(1, device="cuda")).item()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("variable", "value"), [("NCCL_P2P_DISABLE", "1"), ("NCCL_P2P_LEVEL", "LOC")])
+def test_one_ranks_nccl_setting_turns_peer_access_off_for_all(variable, value):
+    reason = f"rank 1 found that {variable}={value} turns peer access off"
+    assert spawn(2, without_peer_access, variable, value) == [(reason, 2)] * 2
 
 
 def nine_ranks_and_a_subgroup():

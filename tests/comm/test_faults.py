@@ -27,11 +27,10 @@ def test_an_empty_call_needs_no_peer(make_group, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @each_collective
-def test_an_empty_call_launches_nothing(make_group, name):
+def test_an_empty_call_only_counts_itself(make_group, name):
     comm, empty = make_group("cuda", 2).comms[0], torch.empty(0, 6, device="cuda")
-    assert launches_of(lambda: call(comm, name, empty)) == []
+    assert launches_of(lambda: call(comm, name, empty)) == ["comm_skip"]
 
 
 @each_collective
@@ -89,7 +88,46 @@ def test_ranks_that_disagree_all_get_an_error_and_no_sum(make_group, device, wha
 
 def test_ranks_that_disagree_on_the_dimension(make_group, device):
     x = torch.ones(4, 4, device=device)
-    assert_errors(make_group(device, 2).attempt(lambda comm: comm.all_gather(x, comm.rank)), "in 4 rows")
+    assert_errors(
+        make_group(device, 2).attempt(lambda comm: comm.all_gather(x, comm.rank)), "along dimension 1"
+    )
+
+
+LONG = (1,) * 20
+
+
+@pytest.mark.parametrize(
+    ("shapes", "phrases"),
+    [
+        ([(2, 3), (3, 2)], ["shape [2, 3]", "shape [3, 2]"]),
+        ([(), (1,)], ["shape []", "shape [1]"]),
+        ([(128, 1, 300), (128, 300, 1)], ["shape [128, 1, 300]", "shape [128, 300, 1]"]),
+        ([(*LONG, 2, 3), (*LONG, 3, 2)], ["a long shape"]),
+    ],
+    ids=["transposed", "scalar", "three", "long"],
+)
+def test_ranks_that_disagree_on_the_shape(make_group, device, shapes, phrases):
+    xs, group = [torch.ones(shape, device=device) for shape in shapes], make_group(device, 2)
+    assert_same_bits(group.run(lambda comm: comm.all_reduce(xs[0])), [2 * xs[0]] * 2)
+    assert_errors(group.attempt(lambda comm: comm.all_reduce(xs[comm.rank])), "ranks disagree", *phrases)
+
+
+@pytest.mark.parametrize(
+    ("names", "phrases"),
+    [
+        (("float8_e4m3fnuz", "float8_e8m0fnu"), ("e4m3fnuz", "e8m0")),
+        (("uint16", "int16"), ("of uint16", "of int16")),
+        (("complex64", "int64"), ("complex64", "int64")),
+        (("float4_e2m1fn_x2", "bits8"), ()),
+    ],
+    ids=lambda pair: "-".join(pair),
+)
+def test_a_gather_of_types_that_differ_but_have_one_size(make_group, device, names, phrases):
+    raw, group = torch.arange(64, dtype=torch.uint8, device=device), make_group(device, 2)
+    xs = [raw.view(getattr(torch, name)) for name in names]
+    for x in xs:
+        assert_same_bits(group.run(lambda comm, x=x: comm.all_gather(x)), [raw.repeat(2).view(x.dtype)] * 2)
+    assert_errors(group.attempt(lambda comm: comm.all_gather(xs[comm.rank])), "ranks disagree", *phrases)
 
 
 @each_size

@@ -1,7 +1,9 @@
 """Registered buffers, and what PyTorch's allocator may do to them."""
 
+import itertools
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
@@ -67,6 +69,42 @@ def reuse_addresses(device):
 
 def test_registration_survives_the_reuse_of_an_address(device):
     assert spawn(2, reuse_addresses, device) == [True] * 2
+
+
+def held_elsewhere():
+    """Each with a function that reads its first value through the other holder."""
+    memory, array = bytearray(4000), np.zeros(1000, np.float32)
+    yield torch.frombuffer(memory, dtype=torch.float32), lambda: np.frombuffer(memory, np.float32)[0]
+    yield torch.from_numpy(array), lambda: array[0]
+    for export in (torch.Tensor.numpy, np.from_dlpack, torch.from_dlpack):
+        for exported, registered in itertools.product((lambda x: x, lambda x: x[:500]), repeat=2):
+            x = torch.zeros(1000)
+            other = export(exported(x))
+            yield registered(x), lambda other=other: other[0]
+
+
+def register_what_others_hold():
+    with Communicator(device="cpu", timeout=30) as comm:
+        for x, read in held_elsewhere():
+            address = x.data_ptr()
+            assert not comm.register(x)
+            assert (comm.all_reduce(x.fill_(3))[0], read(), x.data_ptr()) == (6, 3, address)
+        shared = torch.zeros(8).share_memory_()
+        return [comm.register(x) for x in (torch.zeros(8), torch.zeros(8)[2:], shared[:4], shared[4:])]
+
+
+def test_no_tensor_is_parted_from_memory_that_another_holds():
+    assert spawn(2, register_what_others_hold) == [[True] * 4] * 2
+
+
+def expandable_in_one_process():
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    return Communicator.local(["cuda"] * 2)[0].register(torch.ones(SHAPE, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_a_local_group_does_not_register_expandable_segments():
+    assert spawn(1, expandable_in_one_process) == [False]
 
 
 @pytest.mark.gpu

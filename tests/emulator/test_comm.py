@@ -18,7 +18,7 @@ from comm.reference import (
 )
 from mhc.cases import Result, make_case
 from mhc.checks import assert_accurate
-from sennit import pack
+from sennit import _native, pack
 from sennit.comm import Communicator, _communicator, _peers
 
 from . import runner
@@ -115,6 +115,31 @@ def test_ranks_that_disagree_get_an_error_and_no_sum(make_group, kernel):
     )
     assert_errors(outcomes, "ranks disagree", "rank 1 called")
     assert [output.isnan().all() for output in outputs] == [True] * 3
+
+
+@pytest.mark.parametrize("kernel", ["push_one_shot", "pull_two_shot"])
+def test_the_card_counts_empty_calls(make_group, kernel):
+    x, group, forced = torch.ones(8), make_group(2), ("comm.all_reduce", f"comm_all_reduce_{kernel}")
+
+    def after_empty_calls(count):
+        return lambda c: [c.all_reduce(given) for given in [x[:0]] * count(c) + [x]][-1]
+
+    assert_same_bits(group.run(after_empty_calls(lambda c: 2), *forced), [2 * x] * 2)
+    assert_errors(group.attempt(after_empty_calls(lambda c: c.rank), *forced), "after 1 empty")
+
+
+def test_peers_on_other_cards_are_probed(card, monkeypatch):
+    other = _native.Device(_native.ROCM, (card.device.device_id + 1) % 3)
+    ranks = [_peers.Peers(device, rank, 2, 64, 10) for rank, device in enumerate((card.device, other))]
+    handles = [peers.handle for peers in ranks]
+    with monkeypatch.context() as patch:
+        patch.setenv("NCCL_P2P_DISABLE", "1")
+        with pytest.raises(_peers.UnsupportedError, match="NCCL_P2P_DISABLE=1"):
+            ranks[0].connect(handles)
+    ranks[0].connect(handles)
+    assert card.launched == ["comm_probe"]
+    for peers in ranks:
+        peers.destroy()
 
 
 def test_a_rank_that_never_comes_is_named(make_group):

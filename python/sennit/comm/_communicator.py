@@ -1,6 +1,8 @@
 """The public class: it checks arguments and picks each call's route."""
 
 import contextlib
+import os
+import weakref
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Literal
@@ -13,28 +15,20 @@ from sennit import _mhc_ops, _native, _ops, mhc
 from sennit.comm import _fallback, _setup
 from sennit.comm import _ops as ops
 from sennit.comm._peers import MOST_RANKS, Peers
+from sennit.comm._registry import Registry
 from sennit.comm._rendezvous import Rendezvous
+from sennit.comm._resources import Resources, free_retired
 
 Route = Literal["direct", "distributed"]
 Device = torch.device | str | int | None
 
 _MAX_BYTES = 16 << 20
 _MOST_MAX_BYTES = 1 << 30
-_TIMEOUT = 60.0
+_LOCAL_TIMEOUT = 60.0
 _LONGEST_TIMEOUT = 1e6
+_LONGEST_CLOSE = 60.0  # a rank that has ended without closing is not worth the whole timeout
 
-# all_gather moves any other type as the integers of its size.
-_NAMED_TYPES = (
-    torch.bfloat16,
-    torch.float16,
-    torch.float32,
-    torch.float64,
-    torch.float8_e4m3fn,
-    torch.float8_e5m2,
-    torch.bool,
-    torch.int8,
-)
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_open: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
 
 
 class Communicator:
@@ -42,13 +36,13 @@ class Communicator:
 
     Ranks that disagree, or one that does not arrive, raise RuntimeError, and the communicator refuses
     further calls. On a GPU a call is only queued: its output is then NaN, and the error comes from the
-    next call or from `check`.
+    next call, `check`, `close` or `sennit.check`.
 
     Args:
         group: a `torch.distributed` group; the default one if None.
         device: where this rank's tensors lie. The default is the current GPU, or else the CPU.
         max_bytes: the largest `x` that takes the direct route. Three times this is allocated.
-        timeout: how many seconds a rank waits for another.
+        timeout: how many seconds a rank waits for another. The default is the group's.
     """
 
     rank: int
@@ -58,28 +52,37 @@ class Communicator:
     fallback_reason: str | None
     """Why every call goes through `torch.distributed`. None if only those past `max_bytes` do."""
 
+    _peers: Peers | None
+    _fallback: "_fallback.Fallback | None"
+    _resources: Resources
+    _retire: "weakref.finalize[..., Communicator]"
+    _unusable: str | None  # why
+
     def __init__(
         self,
         group: dist.ProcessGroup | None = None,
         device: Device = None,
         *,
         max_bytes: int = _MAX_BYTES,
-        timeout: float = _TIMEOUT,
+        timeout: float | None = None,
     ) -> None:
-        _check_settings(max_bytes, timeout)
         where = _torch_device(device)
-        rendezvous = Rendezvous(_process_group(group), timeout)
-        direct = _setup.connect(rendezvous, where, max_bytes, timeout)
-        peers = direct if isinstance(direct, Peers) else None
-        self._begin(rendezvous.rank, rendezvous.world_size, where, max_bytes, peers)
-        self.fallback_reason = direct if isinstance(direct, str) else None
-        self._rendezvous: Rendezvous | None = rendezvous
-        self._fallback: _fallback.Fallback | None = _fallback.Fallback(rendezvous, where, peers)
-        self._registry = _setup.Registry(peers, rendezvous) if peers else None
+        _check_settings(max_bytes, _LOCAL_TIMEOUT if timeout is None else timeout)
+        group = _process_group(group)
+        rendezvous = Rendezvous(group, _timeout_of(group, where) if timeout is None else timeout)
+        self._begin(rendezvous.rank, rendezvous.world_size, where, max_bytes, rendezvous)
+        try:
+            self.fallback_reason = _setup.connect(rendezvous, where, max_bytes, self._resources)
+        except BaseException:
+            self._retire()
+            raise
+        self._peers = self._resources.peers
+        self._fallback = _fallback.Fallback(group, rendezvous, where, self._peers)
+        self._resources.registry = Registry(self._peers, rendezvous) if self._peers else None
 
     @classmethod
     def local(
-        cls, devices: Sequence[Device], *, max_bytes: int = _MAX_BYTES, timeout: float = _TIMEOUT
+        cls, devices: Sequence[Device], *, max_bytes: int = _MAX_BYTES, timeout: float = _LOCAL_TIMEOUT
     ) -> list["Communicator"]:
         """A group that lives in this process, with a rank on each of `devices`.
 
@@ -90,24 +93,29 @@ class Communicator:
         if not 1 <= len(devices) <= MOST_RANKS:
             raise ValueError(f"devices: expected 1 to {MOST_RANKS}, got {len(devices)}")
         places = [_torch_device(device) for device in devices]
-        everyone = [
-            Peers(_ops.native_device(where), rank, len(places), max_bytes, timeout)
-            for rank, where in enumerate(places)
-        ]
-        ranks = [cls.__new__(cls) for _ in places]
-        for rank, (self, peers) in enumerate(zip(ranks, everyone, strict=True)):
+        ranks, everyone = [cls.__new__(cls) for _ in places], []
+        for rank, (self, where) in enumerate(zip(ranks, places, strict=True)):
+            self._begin(rank, len(places), where, max_bytes, None)
+            peers = Peers(_ops.native_device(where), rank, len(places), max_bytes, timeout)
+            self._peers = self._resources.peers = peers
+            everyone.append(peers)
+        for self, peers in zip(ranks, everyone, strict=True):
             peers.connect([other.handle for other in everyone])
-            self._begin(rank, len(places), places[rank], max_bytes, peers)
-            self.fallback_reason = self._rendezvous = self._fallback = None
-            self._registry = _setup.Registry(peers, None, everyone)
+            self._resources.registry = Registry(peers, None, everyone)
         return ranks
 
     def _begin(
-        self, rank: int, world_size: int, device: torch.device, max_bytes: int, peers: Peers | None
+        self, rank: int, world_size: int, device: torch.device, max_bytes: int, rendezvous: Rendezvous | None
     ) -> None:
+        free_retired()
         self.rank, self.world_size, self.device, self.max_bytes = rank, world_size, device, max_bytes
-        self._peers = peers
-        self._closed = False
+        self.fallback_reason = None
+        self._rendezvous = rendezvous
+        self._peers = self._fallback = self._unusable = None
+        self._resources = Resources(rendezvous, on_gpu=device.type == "cuda")
+        self._retire = weakref.finalize(self, self._resources.retire)
+        self._retire.atexit = False
+        _open.add(self)
 
     def route(self, x: Tensor) -> Route:
         """Which way a call on `x` goes. Only "direct" promises sums in rank order."""
@@ -176,31 +184,33 @@ class Communicator:
         """Lets peers read this tensor's storage where it lies, so that calls on it skip the copy in.
 
         All ranks of a `torch.distributed` group call it together, each with a tensor of its own. The
-        storage is kept until `unregister` or `close`, and on the CPU it moves to shared memory. Returns
-        False if it cannot be shared; calls on it then copy in as before.
+        storage is kept until `unregister` or `close`. On the CPU it moves to shared memory, unless something
+        else may hold its address. Returns False if it cannot be shared; calls on it then copy in as before.
         """
         self._expect_own(tensor)
-        return self._registry is not None and self._registry.add(tensor)
+        return self._resources.registry is not None and self._resources.registry.add(tensor)
 
     def unregister(self, tensor: Tensor) -> None:
         """Undoes `register`, and is called in the same way. It waits for the device."""
         self._expect_own(tensor)
-        if self._registry is not None:
+        if self._resources.registry is not None:
             self._synchronize()
-            self._registry.remove(tensor)
+            self._resources.registry.remove(tensor)
 
     def check(self) -> None:
         """Raises RuntimeError if the communicator has failed. It does not block: synchronise first."""
         self._expect_usable()
         if self._peers is not None:
             self._peers.check()
+        elif self._fallback is not None and self._fallback.guard is not None:
+            self._fallback.guard.check()
 
     def close(self) -> None:
-        """Waits for the device and the other ranks, and frees everything. Replay no graph of it afterwards.
+        """Waits for the device and the other ranks, and frees all that no graph still holds.
 
-        It raises nothing for an earlier failure, which `check` reports.
+        It then raises the communicator's failure, unless something has raised that before.
         """
-        self._close(wait_for_peers=True)
+        self._close(is_orderly=True)
 
     def __enter__(self) -> "Communicator":
         return self
@@ -208,36 +218,45 @@ class Communicator:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._close(wait_for_peers=kind is None)
+        self._close(is_orderly=kind is None)
 
     def __repr__(self) -> str:
         state = f"direct up to {self.max_bytes} bytes"
         if self.fallback_reason is not None:
             state = f"through torch.distributed, because {self.fallback_reason}"
-        if self._closed:
+        if self._unusable is not None:
             state = "closed"
         return f"<Communicator: rank {self.rank} of {self.world_size} on {self.device}, {state}>"
 
-    def _close(self, wait_for_peers: bool) -> None:
-        if self._closed:
+    def _close(self, is_orderly: bool) -> None:
+        """After an exception it waits for nothing, and leaves a failure to `sennit.check`."""
+        if self._unusable is not None:
             return
-        if self._peers is not None:
-            self._synchronize()
-            if wait_for_peers and self._rendezvous is not None:
-                with contextlib.suppress(RuntimeError):
+        patience = 0.0
+        try:
+            if is_orderly:
+                self._synchronize()
+                if reporter := self._peers or (self._fallback and self._fallback.guard):
+                    reporter.report()
+                with contextlib.suppress(RuntimeError):  # after a failure the others may never come
                     self.check()
-                    self._rendezvous.exchange("close")  # they may still be reading our memory
-            self._peers.destroy()
-        self._closed = True
-        self._peers = self._registry = self._fallback = self._rendezvous = None
+                    patience = min(self._rendezvous.timeout, _LONGEST_CLOSE) if self._rendezvous else 0
+        finally:
+            self._end("it has been closed")
+            self._resources.retire(patience)
+
+    def _end(self, reason: str) -> None:
+        self._unusable = reason
+        self._peers = self._fallback = self._rendezvous = None
+        self._retire.detach()
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
     def _expect_usable(self) -> None:
-        if self._closed:
-            raise ValueError("comm: it has been closed")
+        if self._unusable is not None:
+            raise ValueError(f"comm: {self._unusable}")
         if self._rendezvous is not None:
             self._rendezvous.check()
 
@@ -251,9 +270,13 @@ class Communicator:
     def _skip(self) -> None:
         """A rank that goes on after a refusal must not pair its next call with the others' present one."""
         if self._peers is not None:
-            self._peers.skip()
-        elif self._fallback is not None:
-            self._fallback.skipped += 1
+            self._peers.raise_interruption()
+        with contextlib.suppress(RuntimeError):  # a stream that takes no launch must not hide the refusal
+            if self._peers is not None:
+                on_gpu = self.device.type == "cuda"
+                self._peers.skip(torch.cuda.current_stream(self.device).cuda_stream if on_gpu else None)
+            elif self._fallback is not None:
+                self._fallback.skip()
 
     def _counted(self, op: int, x: Tensor, dim: int, out: Tensor | None) -> Tensor:
         self._expect_usable()
@@ -270,11 +293,6 @@ class Communicator:
             raise
 
     def _run(self, op: int, x: Tensor, dim: int, out: Tensor | None) -> Tensor:
-        if op == ops.ALL_GATHER and x.dtype not in _NAMED_TYPES and x.dtype not in _INTEGERS.values():
-            shape = ops.output_shape(op, x, dim, self.world_size)
-            out = x.new_empty(shape) if out is None else ops.expect_output(out, x, shape)
-            self._run(op, _as_integers(x.resolve_conj()), dim % x.dim(), _as_integers(out))
-            return out
         if self._peers is None or self.route(x) != "direct":
             return self._distributed(op, x, dim, out)
         if out is None:
@@ -283,17 +301,26 @@ class Communicator:
             return result
         source = x.contiguous() if out is x else x
         inputs = (source, self._peers.id) if op == ops.ALL_REDUCE else (source, self._peers.id, dim)
-        _ops.call_out(ops.OUT_OPS[op], inputs, (out,), {})
+        _ops.call(ops.OUT_OPS[op], (*inputs, out))
         return out
 
     def _distributed(self, op: int, x: Tensor, dim: int, out: Tensor | None) -> Tensor:
         assert self._fallback is not None
-        if out is not None and not (torch.is_grad_enabled() and x.requires_grad):
-            return self._fallback.run(op, x, dim, out)
-        if out is not None:
-            ops.expect_output(out, x, ops.output_shape(op, x, dim, self.world_size))
-        result: Tensor = _fallback.COLLECTIVE(x, self._fallback.key, op, dim, self.world_size)
-        return result if out is None else out.copy_(result)
+        if out is None:
+            result: Tensor = _ops.call(
+                _fallback.COLLECTIVE, (x, self._fallback.key, op, dim, self.world_size)
+            )
+            return result
+        _ops.call(_fallback.COLLECTIVE_OUT, (x, self._fallback.key, op, dim, out))
+        return out
+
+
+def _disown_in_child() -> None:
+    for comm in _open:
+        comm._end("it belongs to the process that this one was forked from")
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
 
 
 def _filled(out: mhc.Boundary, result: mhc.Boundary) -> mhc.Boundary:
@@ -304,11 +331,6 @@ def _filled(out: mhc.Boundary, result: mhc.Boundary) -> mhc.Boundary:
                 made = made.unsqueeze(-1)  # a mix may be [T, n, 1]
             fields[i] = ops.expect_output(given, made, list(made.shape)).copy_(made)
     return mhc.Boundary(*fields)
-
-
-def _as_integers(tensor: Tensor) -> Tensor:
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def _check_settings(max_bytes: object, timeout: object) -> None:
@@ -336,3 +358,10 @@ def _process_group(group: object) -> dist.ProcessGroup:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group: expected a process group that this rank is in, got {type(group).__name__}")
     return group
+
+
+def _timeout_of(group: dist.ProcessGroup, device: torch.device) -> float:
+    """That of its back end for this kind of device, if it has one."""
+    kind = torch.device(device.type)
+    backend: Any = group._get_backend(kind if kind in group._device_types else group._device_types[0])
+    return min(float(backend.options._timeout.total_seconds()), _LONGEST_TIMEOUT)

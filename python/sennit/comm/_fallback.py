@@ -1,32 +1,44 @@
 """The same calls through `torch.distributed`, once all ranks are known to make them."""
 
 import itertools
-import math
+import os
 import weakref
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sennit import _autograd, _ops
+from sennit import _dispatch, _ops, _schema
 from sennit.comm import _ops as ops
 from sennit.comm._peers import Peers
 from sennit.comm._rendezvous import Rendezvous
+from sennit.comm._replay_guard import ReplayGuard
 
 _by_key: "weakref.WeakValueDictionary[int, Fallback]" = weakref.WeakValueDictionary()
 _keys = itertools.count(1)
+os.register_at_fork(after_in_child=_by_key.clear)
 
 
 class Fallback:
     """`peers` is given where smaller calls go through them: a rank that disagrees is then found there."""
 
-    def __init__(self, rendezvous: Rendezvous, device: torch.device, peers: Peers | None) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, rendezvous: Rendezvous, device: torch.device, peers: Peers | None
+    ) -> None:
         self.key = next(_keys)
-        self.skipped = 0
+        self.guard = ReplayGuard(device) if peers is None and device.type == "cuda" else None
+        self._skipped = 0
+        self._group = group
         self._rendezvous = rendezvous
         self._device = device
         self._peers = peers
         _by_key[self.key] = self
+
+    def skip(self) -> None:
+        self._skipped += 1
+        if self.guard is not None:
+            self.guard.skip()
 
     def run(self, op: int, x: Tensor, dim: int, out: Tensor | None = None) -> Tensor:
         if x.device != self._device:
@@ -34,8 +46,10 @@ class Fallback:
         shape = ops.output_shape(op, x, dim, self._rendezvous.world_size)
         out = x.new_empty(shape) if out is None else ops.expect_output(out, x, shape)
         self._rendezvous.check()
+        if self.guard is not None:
+            self.guard.check()
         if x.numel() == 0:
-            self.skipped += 1
+            self.skip()
             return out
         self._agree(op, x, dim)
         try:
@@ -47,6 +61,8 @@ class Fallback:
                 self._all_reduce(x, out)
         except RuntimeError as error:
             raise self._rendezvous.fail(f"{ops.NAMES[op]} failed in torch.distributed ({error})") from error
+        if self.guard is not None:
+            self.guard.spoil(out)
         return out
 
     def _agree(self, op: int, x: Tensor, dim: int) -> None:
@@ -59,17 +75,19 @@ class Fallback:
                     torch.cuda.current_stream(x.device).synchronize()
                 self._peers.check()
                 return
-        call = f"{ops.NAMES[op]} of {x.nbytes} bytes of {ops.type_name(x)}"
-        if (rows := math.prod(x.shape[:dim])) != 1:
-            call += f" in {rows} rows"
-        if self.skipped:
-            call += f" after {self.skipped} empty or refused calls"
-        self._rendezvous.exchange(call)
-        self.skipped = 0
+        call = f"{ops.NAMES[op]} of {x.nbytes} bytes of {ops.type_name(x)} in shape {list(x.shape)}"
+        if op in (ops.ALL_GATHER, ops.REDUCE_SCATTER):
+            call += f" along dimension {dim % x.dim()}"
+        skipped = f" after {self._skipped} empty or refused calls" if self._skipped else ""
+        captured = " in a capture" if x.is_cuda and torch.cuda.is_current_stream_capturing() else ""
+        self._rendezvous.exchange(call + skipped + captured)
+        self._skipped = 0
+        if self.guard is not None:
+            self.guard.compare(call, self._group)
 
     def _finish(self, work: dist.Work | None) -> None:
         if work is not None:
-            work.wait(self._rendezvous.timeout)
+            work.wait(timedelta(seconds=self._rendezvous.timeout))
 
     @property
     def _blocks(self) -> bool:
@@ -78,22 +96,21 @@ class Fallback:
 
     def _all_reduce(self, x: Tensor, out: Tensor) -> None:
         total = out.copy_(x) if out.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
-        self._finish(dist.all_reduce(total, group=self._rendezvous.group, async_op=self._blocks))
+        self._finish(dist.all_reduce(total, group=self._group, async_op=self._blocks))
         out.copy_(total)
 
     def _all_gather(self, x: Tensor, dim: int, out: Tensor) -> None:
         parts = out.unflatten(dim, (self._rendezvous.world_size, -1)).movedim(dim, 0)
         dense = parts if parts.is_contiguous() else x.new_empty(parts.shape)
         joined, own = (_flat(tensor).view(torch.uint8) for tensor in (dense, x))
-        self._finish(dist.all_gather_into_tensor(joined, own, self._rendezvous.group, self._blocks))
+        self._finish(dist.all_gather_into_tensor(joined, own, self._group, self._blocks))
         parts.copy_(dense)
 
     def _reduce_scatter(self, x: Tensor, dim: int, out: Tensor) -> None:
         parts = x.unflatten(dim, (self._rendezvous.world_size, -1)).movedim(dim, 0)
         dense = out if out.is_contiguous() else x.new_empty(out.shape)
-        group = self._rendezvous.group
         self._finish(
-            dist.reduce_scatter_tensor(_flat(dense), _flat(parts), group=group, async_op=self._blocks)
+            dist.reduce_scatter_tensor(_flat(dense), _flat(parts), group=self._group, async_op=self._blocks)
         )
         out.copy_(dense)
 
@@ -103,22 +120,27 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,))
 
 
-def _run(x: Tensor, key: int, op: int, dim: int, world_size: int) -> Tensor:
+def _open(key: int) -> Fallback:
     if key not in _by_key:
-        raise ValueError("comm: it has been closed")
-    return _by_key[key].run(op, x, dim)
+        raise ValueError("comm: it has been closed, or belongs to the process that this one was forked from")
+    return _by_key[key]
 
 
-def _fake(x: Tensor, key: int, op: int, dim: int, world_size: int) -> Tensor:
-    return x.new_empty(ops.output_shape(op, x, dim, world_size))
+def _run_into(x: Tensor, key: int, op: int, dim: int, out: Tensor) -> None:
+    _open(key).run(op, x, dim, out)
 
 
-# `Fallback.run` as an op, for the compiler and autograd. A custom_op's first call would import the compiler,
-# and keep the other ranks waiting for seconds.
-_NAME = "sennit::_distributed_collective"
-torch.library.define(_NAME, "(Tensor x, int key, int op, int dim, int world_size) -> Tensor")
-torch.library.impl(_NAME, "default", _run)
-torch.library.register_fake(_NAME, _fake)
-COLLECTIVE: _ops.Op = torch.ops.sennit._distributed_collective.default
-_autograd.refuse_backward(COLLECTIVE)
+# `Fallback.run` as ops, for the compiler and autograd.
+COLLECTIVE = _schema.define(
+    "_distributed_collective(Tensor x, int key, int op, int dim, int world_size) -> Tensor",
+    lambda x, key, op, dim, world_size: _open(key).run(op, x, dim),
+    lambda x, key, op, dim, world_size: x.new_empty(ops.output_shape(op, x, dim, world_size)),
+)
+COLLECTIVE_OUT = _schema.define(
+    "_distributed_collective_out(Tensor x, int key, int op, int dim, Tensor(a!) out) -> ()",
+    _run_into,
+    lambda *_: None,
+)
+_dispatch.register(COLLECTIVE)
+_dispatch.register(COLLECTIVE_OUT)
 ops.keep_in_order(COLLECTIVE)

@@ -1,44 +1,15 @@
-// The C entry points, and the communicators that their ids name.
+// The C entry points.
 #include <sennit/comm.h>
 
 #include "core/status.h"
-#include "ops/comm/communicator.h"
+#include "ops/comm/registry.h"
 
 namespace sennit::comm {
 namespace {
 
-// A call keeps its communicator alive, so that another thread may destroy it meanwhile.
-class Registry {
- public:
-  sennit_comm add(std::shared_ptr<Communicator> comm) {
-    const std::scoped_lock lock(mutex_);
-    all_[++last_] = std::move(comm);
-    return last_;
-  }
-
-  std::shared_ptr<Communicator> find(sennit_comm id, bool remove = false) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = all_.find(id);
-    if (found == all_.end()) fail(SENNIT_INVALID_VALUE, "comm: expected an open communicator, got {}", id);
-    std::shared_ptr<Communicator> comm = found->second;
-    if (remove) all_.erase(found);
-    return comm;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<sennit_comm, std::shared_ptr<Communicator>> all_;
-  sennit_comm last_ = 0;
-};
-
-Registry& registry() {
-  static auto* const all = new Registry;  // never destroyed: by then the driver may have gone
-  return *all;
-}
-
 template <class Body>
 sennit_status with(sennit_comm id, Body body) {
-  return guarded([&] { body(*registry().find(id)); });
+  return guarded([&] { body(*registry::find(id)); });
 }
 
 sennit_comm_args read_args(const sennit_comm_args* args) {
@@ -67,7 +38,7 @@ sennit_status sennit_comm_create(const sennit_comm_config* config, sennit_comm* 
     sennit_comm& id = required(comm, "comm");
     sennit_comm_handle& opaque = required(handle, "handle");
     const auto made = std::make_shared<Communicator>(read_struct(config, "config", kFirstSize));
-    id = comm::registry().add(made);
+    id = comm::registry::add(made);
     opaque = made->handle().written();
   });
 }
@@ -76,12 +47,20 @@ sennit_status sennit_comm_connect(sennit_comm comm, const sennit_comm_handle* ha
   return comm::with(comm, [=](Communicator& own) { own.connect(&required(handles, "handles")); });
 }
 
+sennit_status sennit_comm_disconnect(sennit_comm comm) {
+  return comm::with(comm, [](Communicator& own) { own.disconnect(); });
+}
+
 sennit_status sennit_comm_destroy(sennit_comm comm) {
-  return guarded([=] { comm::registry().find(comm, true); });
+  return guarded([=] { comm::registry::remove(comm); });
 }
 
 sennit_status sennit_comm_check(sennit_comm comm) {
   return comm::with(comm, [](Communicator& own) { own.check(); });
+}
+
+sennit_status sennit_comm_report(sennit_comm comm) {
+  return comm::with(comm, [](Communicator& own) { own.report(); });
 }
 
 sennit_status sennit_comm_register(sennit_comm comm, const void* data, size_t bytes, int32_t fd,
@@ -117,7 +96,11 @@ sennit_status sennit_comm_post_pre(sennit_comm comm, const sennit_mhc_args* args
 }
 
 sennit_status sennit_comm_skip(sennit_comm comm) {
-  return comm::with(comm, [](Communicator& own) { own.skip(); });
+  return comm::with(comm, [](Communicator& own) { own.skip(std::nullopt); });
+}
+
+sennit_status sennit_comm_skip_on(sennit_comm comm, void* stream) {
+  return comm::with(comm, [=](Communicator& own) { own.skip(stream); });
 }
 
 sennit_status sennit_comm_agree(sennit_comm comm, int32_t op, const sennit_comm_args* args) {

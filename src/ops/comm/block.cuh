@@ -15,7 +15,7 @@ SENNIT_DEVICE Turn enter_block(const Params& p) {
   gpu::await_previous_kernel_if_any();
   if (threadIdx.x == 0) turn = Turnstile(p.channel, p.chunks).enter();
   __syncthreads();
-  return {turn.ticket < p.chunks ? turn.ticket : blockIdx.x, turn.epoch, turn.healthy};
+  return {turn.ticket < p.chunks ? turn.ticket : blockIdx.x, turn.epoch, turn.skipped, turn.healthy};
 }
 
 // For the whole block. After a fault it fills its part of the output with NaNs, which cannot pass for right.

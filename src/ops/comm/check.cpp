@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/status.h"
+#include "ops/comm/shape.h"
 
 namespace sennit::comm {
 namespace {
@@ -57,17 +58,17 @@ Call describe(Collective collective, const DLTensor* tensor, size_t dim, const s
   Call call{};
   call.type = check_type(collective, x, tensor->dtype);
   call.signature.collective = collective;
-  call.signature.type = bits_as<uint32_t>(tensor->dtype);
-  call.signature.bytes = x.elements() * x.element_bytes();
-  const Dims before = x.shape().first(dim);
-  call.signature.rows = std::accumulate(before.begin(), before.end(), int64_t{1}, std::multiplies());
+  call.signature.shape = encode(x.shape());
+  call.signature.dim = static_cast<uint8_t>(dim);
+  call.signature.type_code = tensor->dtype.code;
+  call.signature.type_bits = tensor->dtype.bits;
+  call.bytes = x.elements() * x.element_bytes();
   return call;
 }
 
 uint32_t checked_bytes(const Call& call, const sennit_comm_config& config) {
-  if (call.signature.bytes <= config.max_bytes) return call.signature.bytes;
-  fail(SENNIT_UNSUPPORTED, "x: expected at most max_bytes = {} bytes, got {}", config.max_bytes,
-       call.signature.bytes);
+  if (call.bytes <= config.max_bytes) return call.bytes;
+  fail(SENNIT_UNSUPPORTED, "x: expected at most max_bytes = {} bytes, got {}", config.max_bytes, call.bytes);
 }
 
 }  // namespace
@@ -84,7 +85,7 @@ Call check_call(Collective collective, const sennit_comm_args& args, const senni
   if (!move_data) return call;
 
   const Argument out("out", args.out);
-  if (bits_as<uint32_t>(args.out->dtype) != call.signature.type) {
+  if (bits_as<uint32_t>(args.out->dtype) != bits_as<uint32_t>(args.x->dtype)) {
     fail(SENNIT_INVALID_TYPE, "out: expected {}, got {}", dlpack_type_name(args.x->dtype),
          dlpack_type_name(args.out->dtype));
   }
@@ -96,7 +97,9 @@ Call check_call(Collective collective, const sennit_comm_args& args, const senni
   const bool in_place = !splits && x.address() == out.address() && x.contiguous();
   void* read = in_place ? written : footprint.read(x);
 
-  const uint32_t rows = call.signature.rows;
+  const Dims before = x.shape().first(dim);
+  const auto rows =
+      static_cast<uint32_t>(std::accumulate(before.begin(), before.end(), int64_t{1}, std::multiplies()));
   const int world = config.world_size;
   const uint32_t shard = collective == Collective::kReduceScatter ? bytes / world : bytes;
   call.x = collective == Collective::kReduceScatter ? split(read, shard, rows, world) : whole(read, shard);

@@ -11,6 +11,7 @@ namespace sennit::comm {
 
 struct Call {
   Signature signature;  // but for what the communicator and its back end add
+  uint64_t bytes;       // of x
   Source source;
   Type type;  // of a sum
   Shards x;

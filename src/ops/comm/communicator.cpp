@@ -29,11 +29,32 @@ sennit_comm_config checked(sennit_comm_config config) {
 
 }  // namespace
 
+// The config's `interrupted` runs within a call, and may run a signal handler that makes another.
+class Communicator::Exclusive {
+ public:
+  explicit Exclusive(Communicator& comm) : comm_(comm) {
+    if (comm.holder_ == std::this_thread::get_id())
+      fail(SENNIT_UNSUPPORTED, "comm: this thread is waiting in one of its calls");
+    comm.mutex_.lock();
+    comm.holder_ = std::this_thread::get_id();
+  }
+  Exclusive(const Exclusive&) = delete;
+  Exclusive& operator=(const Exclusive&) = delete;
+  ~Exclusive() {
+    comm_.holder_ = std::thread::id();
+    comm_.mutex_.unlock();
+  }
+
+ private:
+  Communicator& comm_;
+};
+
 Communicator::Communicator(const sennit_comm_config& config)
     : config_(checked(config)),
       backend_(config.device.device_type == kDLCPU ? make_cpu_backend(config_) : make_gpu_backend(config_)),
       window_(backend_->sharing().allocate(backend_->window_bytes())),
       handle_(Handle::of(config_, publish_window(window_), window_.get(), backend_->window_bytes())) {
+  backend_->open(handle_, window_);
   try {
     handle_.exported = backend_->sharing().export_memory(window_.get(), handle_.bytes, -1);
     handle_.is_exported = 1;
@@ -43,8 +64,8 @@ Communicator::Communicator(const sennit_comm_config& config)
 }
 
 void Communicator::connect(const sennit_comm_handle* handles) {
-  const std::scoped_lock lock(mutex_);
-  if (!windows_.empty()) fail(SENNIT_INVALID_VALUE, "comm: it is already connected");
+  const Exclusive exclusive(*this);
+  if (!peers_.empty()) fail(SENNIT_INVALID_VALUE, "comm: it has been connected already");
   std::vector<Handle> peers;
   for (int rank = 0; rank < config_.world_size; ++rank) {
     const Handle& peer = peers.emplace_back(Handle::read(handles[rank], "handles"));
@@ -60,12 +81,16 @@ void Communicator::connect(const sennit_comm_handle* handles) {
            device_name(peer.device));
     }
   }
-  std::vector<device::Memory> windows;
-  windows.reserve(peers.size());
-  for (const Handle& peer : peers) windows.push_back(open_memory(peer, backend_->sharing()));
-  backend_->connect(windows);
-  windows_ = std::move(windows);
+  windows_ = backend_->connect(peers);
   peers_ = std::move(peers);
+}
+
+void Communicator::disconnect() {
+  const Exclusive exclusive(*this);
+  if (backend_->is_captured()) fail(SENNIT_UNSUPPORTED, "comm: a graph still holds one of its calls");
+  if (backend_->is_running()) fail(SENNIT_UNSUPPORTED, "comm: one of its calls has yet to finish");
+  attached_.clear();
+  windows_.clear();
 }
 
 void Communicator::expect_connected() const {
@@ -81,13 +106,14 @@ void Communicator::expect_region(const Handle& region) const {
 }
 
 Handle Communicator::register_region(const uint8_t* data, size_t bytes, int fd) {
-  const std::scoped_lock lock(mutex_);
+  const Exclusive exclusive(*this);
   expect_connected();
   if (bytes == 0) fail(SENNIT_INVALID_VALUE, "bytes: expected at least 1, got 0");
   if (regions_.size() == kMaxRegions)
     fail(SENNIT_UNSUPPORTED, "{} buffers are registered already", kMaxRegions);
   Handle region = Handle::of(config_, handle_.window, data, bytes);
-  if (!std::ranges::all_of(peers_, &Handle::is_local)) {
+  // GPU memory that cannot be exported is out of peer access too, and so of no use to a rank in this process.
+  if (config_.device.device_type != kDLCPU || !std::ranges::all_of(peers_, &Handle::is_local)) {
     region.exported = backend_->sharing().export_memory(data, bytes, fd);
     region.is_exported = 1;
   }
@@ -102,7 +128,7 @@ Handle Communicator::register_region(const uint8_t* data, size_t bytes, int fd) 
 }
 
 void Communicator::attach(const Handle& region) {
-  const std::scoped_lock lock(mutex_);
+  const Exclusive exclusive(*this);
   expect_region(region);
   if (region.rank == config_.rank) return;
   const device::Memory memory = open_memory(region, backend_->sharing());
@@ -111,7 +137,7 @@ void Communicator::attach(const Handle& region) {
 }
 
 void Communicator::release(const Handle& region) {
-  const std::scoped_lock lock(mutex_);
+  const Exclusive exclusive(*this);
   expect_region(region);
   if (region.rank == config_.rank) {
     std::erase_if(regions_, [&](const OwnRegion& own) { return own.id == region.region; });
@@ -126,7 +152,7 @@ Source Communicator::find_source(const Call& call) {
   const auto address = reinterpret_cast<uintptr_t>(call.x.data);
   for (const OwnRegion& own : regions_) {
     const uintptr_t offset = address - own.address;
-    if (address < own.address || offset + call.signature.bytes > own.bytes || offset > UINT32_MAX) continue;
+    if (address < own.address || offset + call.bytes > own.bytes || offset > UINT32_MAX) continue;
     if (backend_->sharing().allocation_id(call.x.data) == own.allocation) {
       return {own.id, static_cast<uint32_t>(offset)};
     }
@@ -134,26 +160,37 @@ Source Communicator::find_source(const Call& call) {
   return {};
 }
 
-void Communicator::check() { throw_if_failed(backend_->report(), config_); }
+void Communicator::check() {
+  try {
+    throw_if_failed(backend_->report(), config_);
+  } catch (const Error&) {
+    reported_ = true;
+    throw;
+  }
+}
 
-void Communicator::skip() {
-  const std::scoped_lock lock(mutex_);
-  ++skipped_;
+void Communicator::report() {
+  if (!reported_) check();
+}
+
+// A communicator that has failed pairs no more calls, and needs no count.
+void Communicator::skip(std::optional<void*> stream) {
+  const Exclusive exclusive(*this);
+  expect_connected();
+  if (std::atomic_ref(backend_->report().fault).load() != 0) return;
+  if (stream) return backend_->skip(*stream);
+  backend_->skip_unordered();
+  check();
 }
 
 template <class Launch>
 void Communicator::take_turn(Call& call, Launch launch) {
-  const std::scoped_lock lock(mutex_);
+  const Exclusive exclusive(*this);
   expect_connected();
   check();
-  if (call.signature.bytes == 0) {
-    ++skipped_;
-    return;
-  }
-  call.signature.skipped = skipped_;
+  if (call.bytes == 0) return backend_->skip(call.stream);
   call.source = find_source(call);
   launch();
-  skipped_ = 0;
   if (config_.device.device_type == kDLCPU) check();
 }
 

@@ -12,8 +12,9 @@ namespace sennit::comm {
 namespace {
 
 constexpr uint32_t kLine = 64;
-constexpr uint32_t kLeastTwoShotBytes = 32 << 10;  // below it, a second meeting costs more than it saves
-constexpr int kSpinMicroseconds = 100;             // before a wait sleeps, if each rank can have a core
+constexpr uint32_t kLeastTwoShotBytes = 32 << 10;   // below it, a second meeting costs more than it saves
+constexpr int kSpinMicroseconds = 100;              // before a wait sleeps, if each rank can have a core
+constexpr std::chrono::milliseconds kLongWait{50};  // from here on, the caller is asked whether to go on
 
 // Two staging buffers and a scratch buffer follow.
 struct alignas(256) CpuWindow {
@@ -29,10 +30,10 @@ SumFunction choose_sum() {
   return sum_plain;
 }
 
-Algorithm choose_algorithm(const Signature& call, int world) {
-  if (call.algorithm == Algorithm::kElsewhere) return Algorithm::kElsewhere;
-  const bool reduces_all =
-      call.collective == Collective::kAllReduce || call.collective == Collective::kPostPre;
+Algorithm choose_algorithm(const Call& call, int world) {
+  if (call.signature.algorithm == Algorithm::kElsewhere) return Algorithm::kElsewhere;
+  const bool reduces_all = call.signature.collective == Collective::kAllReduce ||
+                           call.signature.collective == Collective::kPostPre;
   return reduces_all && world > 2 && call.bytes >= kLeastTwoShotBytes ? Algorithm::kPullTwoShot
                                                                       : Algorithm::kPullOneShot;
 }
@@ -44,17 +45,24 @@ class CpuBackend final : public Backend {
         world_(config.world_size),
         buffer_bytes_(buffer_bytes(config)),
         timeout_(config.timeout_seconds),
+        interrupted_(config.interrupted),
+        closure_(config.closure),
         spin_(sysconf(_SC_NPROCESSORS_ONLN) >= world_ ? kSpinMicroseconds : 0) {}
 
   device::Sharing& sharing() override { return *sharing_; }
   [[nodiscard]] size_t window_bytes() const override { return sizeof(CpuWindow) + 3 * buffer_bytes_; }
   void set_region(int owner, uint32_t slot, const Region& region) override { regions_[owner][slot] = region; }
 
-  void connect(std::span<const device::Memory> windows) override {
-    for (int rank = 0; rank < world_; ++rank)
-      windows_[rank] = reinterpret_cast<CpuWindow*>(windows[rank].get());
+  void open(const Handle& /*own*/, const device::Memory& /*window*/) override {}
+
+  std::vector<device::Memory> connect(std::span<const Handle> ranks) override {
+    return open_windows(ranks, *sharing_, windows_.data());
   }
 
+  void skip(void* /*stream*/) override { ++skipped_; }
+  void skip_unordered() override { ++skipped_; }
+  [[nodiscard]] bool is_captured() const override { return false; }
+  bool is_running() override { return false; }
   Report& report() override { return report_; }
 
   void run(const Call& call) override { exchange(call); }
@@ -82,11 +90,12 @@ class CpuBackend final : public Backend {
     if (!healthy()) return false;
     ++epoch_;
     Header ours{call.signature, {}};
-    const Algorithm algorithm = ours.signature.algorithm = choose_algorithm(call.signature, world_);
+    const Algorithm algorithm = ours.signature.algorithm = choose_algorithm(call, world_);
+    ours.signature.skipped = skipped_;
     ours.source = source_for(call, algorithm);
     header(rank_) = ours;
     if (algorithm != Algorithm::kElsewhere && ours.source.region == 0 && world_ > 1) {
-      std::memcpy(staging(rank_), call.x.data, call.signature.bytes);
+      std::memcpy(staging(rank_), call.x.data, call.bytes);
     }
     Inputs inputs{};
     if (!meet(2 * epoch_ - 1) || !verify(ours) || !locate(call.x.data, inputs)) return false;
@@ -124,8 +133,11 @@ class CpuBackend final : public Backend {
     for (int peer = 0; peer < world_; ++peer) {
       while (!windows_[peer]->progress.reached(count)) {
         if (!healthy()) return false;
-        const uint32_t late = Signal::Clock::now() - since > timeout_ ? missing(count) : 0;
+        const auto waited = Signal::Clock::now() - since;
+        const uint32_t late = waited > timeout_ ? missing(count) : 0;
         if (late != 0) return fail_with(Fault::kTimeout, late);
+        if (waited > kLongWait && interrupted_ != nullptr && interrupted_(closure_) != 0)
+          return fail_with(Fault::kInterrupted, 1U << rank_);
         windows_[peer]->progress.wait_briefly(count, since + spin_);
       }
     }
@@ -210,6 +222,8 @@ class CpuBackend final : public Backend {
   int world_;
   size_t buffer_bytes_;
   std::chrono::duration<double> timeout_;
+  int32_t (*interrupted_)(void*);
+  void* closure_;
   std::chrono::microseconds spin_;
   SumFunction sum_ = choose_sum();
   std::unique_ptr<device::Sharing> sharing_ = device::open_host_sharing();
@@ -217,6 +231,7 @@ class CpuBackend final : public Backend {
   std::array<std::array<Region, kMaxRegions>, kMaxRanks> regions_{};
   Report report_{};
   uint32_t epoch_ = 0;
+  uint32_t skipped_ = 0;
 };
 
 }  // namespace

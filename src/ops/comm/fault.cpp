@@ -3,10 +3,12 @@
 #include <fmt/ranges.h>
 
 #include <atomic>
+#include <numeric>
 #include <vector>
 
 #include "core/status.h"
 #include "core/tensor.h"
+#include "ops/comm/shape.h"
 
 namespace sennit::comm {
 namespace {
@@ -19,21 +21,29 @@ std::string rank_names(uint32_t fault) {
   return fmt::format("rank{} {}", ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "));
 }
 
-std::string describe(const Signature& call) {
+std::string describe(const Signature& call, const Signature& other) {
   constexpr std::array kNames{"all_reduce", "all_gather", "reduce_scatter", "post_pre"};
-  std::string text =
-      fmt::format("{} of {} bytes of {}", kNames[static_cast<size_t>(call.collective) % kNames.size()],
-                  call.bytes, dlpack_type_name(bits_as<DLDataType>(call.type)));
-  if (call.rows != 1) text += fmt::format(" in {} rows", call.rows);
-  if (call.skipped != 0) text += fmt::format(" after {} empty or refused calls", call.skipped);
+  const char* name = kNames[static_cast<size_t>(call.collective) % kNames.size()];
+  const std::string type = dlpack_type_name({call.type_code, call.type_bits, 1});
+  std::string text = fmt::format("{} of {} in a long shape with the digest {:02x}", name, type,
+                                 fmt::join(call.shape.bytes, ""));
+  if (const auto shape = decode(call.shape)) {
+    const uint64_t bytes =
+        std::accumulate(shape->begin(), shape->end(), uint64_t{call.type_bits} / 8, std::multiplies());
+    text = fmt::format("{} of {} bytes of {} in shape {}", name, bytes, type, dims_text(*shape));
+  }
+  if (call.collective == Collective::kAllGather || call.collective == Collective::kReduceScatter)
+    text += fmt::format(" along dimension {}", call.dim);
+  if (const auto more = static_cast<int32_t>(call.skipped - other.skipped); more > 0)
+    text += fmt::format(" after {} empty or refused calls more than the other", more);
   return text;
 }
 
 std::string mismatch(const Report& report, const std::string& other, int rank) {
-  const std::string ours = describe(report.ours.signature);
-  const std::string theirs = describe(report.theirs.signature);
+  const std::string ours = describe(report.ours.signature, report.theirs.signature);
+  const std::string theirs = describe(report.theirs.signature, report.ours.signature);
   if (ours != theirs) return fmt::format("rank {} called {}, but {} called {}", rank, ours, other, theirs);
-  return fmt::format("rank {} and {} chose different kernels for {}; check their shapes, packs and tables",
+  return fmt::format("rank {} and {} chose different kernels for {}; check their arguments, packs and tables",
                      rank, other, ours);
 }
 
@@ -52,6 +62,13 @@ void throw_if_failed(Report& report, const sennit_comm_config& config) {
       fail(SENNIT_COMM_ERROR, "ranks disagree: {}. {}", mismatch(report, ranks, config.rank), kEnd);
     case Fault::kOverlap:
       fail(SENNIT_COMM_ERROR, "{} ran two calls at once; order graph replays that share a communicator. {}",
+           ranks, kEnd);
+    case Fault::kInterrupted:
+      fail(SENNIT_COMM_ERROR, "{} was interrupted while it waited. {}", ranks, kEnd);
+    case Fault::kUnordered:
+      fail(SENNIT_COMM_ERROR,
+           "{} called sennit_comm_skip, which replays cannot see; where there are graphs, use "
+           "sennit_comm_skip_on. {}",
            ranks, kEnd);
     default:
       fail(SENNIT_COMM_ERROR, "the input of {} lies in a buffer that is not registered with every rank. {}",

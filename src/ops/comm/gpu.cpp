@@ -1,8 +1,11 @@
 // The GPU back end: chooses a kernel, cuts the work into chunks and launches.
+#include <atomic>
+
 #include "core/status.h"
 #include "ops/comm/backend.h"
 #include "ops/comm/kernels.h"
 #include "ops/comm/params.h"
+#include "ops/comm/peer_access.h"
 #include "ops/mhc/kernels.h"
 #include "ops/mhc/launch.h"
 
@@ -65,11 +68,32 @@ class GpuBackend final : public Backend {
   }
   Report& report() override { return *channel_.report; }
 
-  void connect(std::span<const device::Memory> windows) override {
-    for (int rank = 0; rank < channel_.world; ++rank) {
-      channel_.windows[rank] = reinterpret_cast<Window*>(windows[rank].get());
-    }
+  void open(const Handle& own, const device::Memory& window) override {
+    sharing_->write(&reinterpret_cast<Window*>(window.get())->name, std::as_bytes(std::span(&own.window, 1)));
   }
+
+  std::vector<device::Memory> connect(std::span<const Handle> ranks) override {
+    refuse_if_peer_access_is_off(ranks, channel_.rank);
+    std::vector<device::Memory> windows = open_windows(ranks, *sharing_, channel_.windows);
+    probe_peer_access(*sharing_, gpu_, dispatch(Op::kCommProbe, shape_of(channel_.world, 1)), channel_,
+                      ranks);
+    return windows;
+  }
+
+  void skip(void* stream) override {
+    in_order(stream, [&] { launch_skip(stream, 1); });
+  }
+
+  void skip_unordered() override {
+    ++unordered_skips_;
+    if (!is_captured()) return;
+    const uint32_t word = fault_word(Fault::kUnordered, 1U << channel_.rank);
+    std::atomic_ref(channel_.report->fault).store(word, std::memory_order_release);
+    sharing_->write(&channel_.windows[channel_.rank]->fault, std::as_bytes(std::span(&word, 1)));
+  }
+
+  [[nodiscard]] bool is_captured() const override { return sharing_->is_captured(); }
+  bool is_running() override { return sharing_->is_running(); }
 
   void set_region(int owner, uint32_t slot, const Region& region) override {
     sharing_->write(&channel_.windows[channel_.rank]->regions[owner][slot],
@@ -116,7 +140,7 @@ class GpuBackend final : public Backend {
   // Loading or allocating can wait for the device, where a peer in this process may be waiting for us.
   void prepare() {
     for (const Op op : {Op::kCommAllReduce, Op::kCommAllGather, Op::kCommReduceScatter, Op::kCommAgree,
-                        Op::kCommPostPre, Op::kMhcPostPre}) {
+                        Op::kCommPostPre, Op::kCommSkip, Op::kCommProbe, Op::kMhcPostPre}) {
       for (const pack::LoadedKernel& kernel : pack::load_all(catalog(), static_cast<size_t>(op), gpu_)) {
         sharing_->preload(kernel.handle);
       }
@@ -131,13 +155,15 @@ class GpuBackend final : public Backend {
   }
 
   pack::LoadedKernel choose(const Call& call) {
-    const auto bytes = static_cast<int64_t>(std::min<uint64_t>(call.signature.bytes, SENNIT_COMM_MAX_BYTES));
+    const auto bytes = static_cast<int64_t>(std::min<uint64_t>(call.bytes, SENNIT_COMM_MAX_BYTES));
     return dispatch(op_of(call.signature), shape_of(channel_.world, bytes));
   }
 
   template <class Launches>
   void in_order(void* stream, Launches launches) {
     sharing_->begin_ordered(stream);
+    if (unordered_skips_ != 0) launch_skip(stream, unordered_skips_);
+    unordered_skips_ = 0;
     launches();
     sharing_->end_ordered(stream);
   }
@@ -168,6 +194,11 @@ class GpuBackend final : public Backend {
                  .programmatic = sharing_->has_programmatic_launch()});
   }
 
+  void launch_skip(void* stream, uint64_t calls) {
+    const SkipParams p{channel_.windows[channel_.rank], calls};
+    gpu_.launch(lone_block(dispatch(Op::kCommSkip, shape_of(channel_.world, 1)), stream, &p));
+  }
+
   void launch_collective(const pack::LoadedKernel& kernel, const Call& call) {
     Params p = params_for(*kernel.spec, call);
     cut_alike(p, algorithm_of(*kernel.spec));
@@ -178,7 +209,9 @@ class GpuBackend final : public Backend {
                    const mhc::Placement& placement) {
     const mhc::sm90::Room room{std::min(placement.sm_count, kMaxFusedBlocks), kFusedSharedBytes,
                                kFusedStages};
-    Sm90FusedParams p{mhc::sm90_arguments(gpu_, boundary, placement, room), params_for(*kernel.spec, call)};
+    const std::shared_ptr<void> state = gpu_.barrier_state(call.stream);
+    Sm90FusedParams p{mhc::sm90_arguments(gpu_, boundary, placement, state.get(), room),
+                      params_for(*kernel.spec, call)};
     p.exchange.channel.header.signature.fused = 1;
     cut_fused(p.exchange, algorithm_of(*kernel.spec));
     launch(kernel, call.stream, &p, p.boundary.plan.blocks, p.boundary.plan.shared_bytes);
@@ -188,10 +221,11 @@ class GpuBackend final : public Backend {
                        mhc::Placement placement) {
     Params exchange = params_for(*kernel.spec, call);
     exchange.channel.header.signature.fused = 2;
-    exchange.channel.header.signature.rows = boundary.tokens;
     cut_alike(exchange, algorithm_of(*kernel.spec));
     placement.sm_count = std::min<int>(placement.sm_count, kMaxChunks / mhc::portable::kBlocksPerSm);
-    PortableFusedParams p{mhc::portable_arguments(gpu_, boundary, placement, exchange.chunks), exchange};
+    const std::shared_ptr<void> state = gpu_.barrier_state(call.stream);
+    PortableFusedParams p{mhc::portable_arguments(gpu_, boundary, placement, state.get(), exchange.chunks),
+                          exchange};
     p.exchange.chunks = p.boundary.schedule.blocks;
     launch(kernel, call.stream, &p, p.exchange.chunks);
   }
@@ -202,6 +236,7 @@ class GpuBackend final : public Backend {
   device::Memory report_;
   Channel channel_{};
   uint32_t launches_ = 0;
+  uint64_t unordered_skips_ = 0;
 };
 
 }  // namespace

@@ -8,19 +8,13 @@
 #include <random>
 
 #include "core/status.h"
+#include "ops/comm/digest.h"
 #include "ops/comm/params.h"
 
 namespace sennit::comm {
 namespace {
 
 static_assert(sizeof(Handle) <= sizeof(sennit_comm_handle));
-
-// FNV-1a: std::hash need not agree between two builds.
-uint64_t digest(std::string_view text) {
-  uint64_t hash = 0xCBF29CE484222325;
-  for (const char byte : text) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
-  return hash;
-}
 
 uint64_t random_name() {
   std::random_device source;
@@ -87,6 +81,10 @@ sennit_comm_handle Handle::written() const {
 }
 
 bool Handle::is_local() const { return process == this_process(); }
+
+bool Handle::shares_device_with(const Handle& other) const {
+  return process == other.process && device.device_id == other.device.device_id;
+}
 
 uint64_t publish_window(const device::Memory& window) {
   const std::scoped_lock lock(windows().mutex);

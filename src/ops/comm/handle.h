@@ -30,6 +30,9 @@ struct Handle {
   [[nodiscard]] sennit_comm_handle written() const;
 
   [[nodiscard]] bool is_local() const;
+
+  // Then each rank's memory is the other's own, and needs no peer access.
+  [[nodiscard]] bool shares_device_with(const Handle& other) const;
 };
 
 // Names a window, so that ranks in this process can share its ownership.

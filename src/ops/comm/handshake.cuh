@@ -8,8 +8,12 @@ namespace sennit::comm {
 
 class Handshake {
  public:
-  SENNIT_DEVICE explicit Handshake(Link& link)
-      : link_(link), c_(link.channel()), peer_(gpu::lane() / kParts), part_(gpu::lane() % kParts) {}
+  SENNIT_DEVICE Handshake(Link& link, uint32_t skipped)
+      : link_(link),
+        c_(link.channel()),
+        peer_(gpu::lane() / kParts),
+        part_(gpu::lane() % kParts),
+        skipped_(skipped) {}
 
   // For the block with the first ticket.
   SENNIT_DEVICE void announce() const {
@@ -71,10 +75,16 @@ class Handshake {
  private:
   static constexpr int kParts = sizeof(Header) / kPacketBytes;
   static constexpr int kSourcePart = sizeof(Signature) / kPacketBytes;
+  static constexpr int kSkippedPart = 2;
+  static_assert(__builtin_offsetof(Signature, skipped) == kSkippedPart * kPacketBytes);
   static_assert(kParts * kMaxRanks == kHeaderLanes && kSourcePart == kParts - 1);
 
   SENNIT_DEVICE bool has_peer() const { return peer_ < c_.world && peer_ != c_.rank; }
-  SENNIT_DEVICE Payload ours() const { return reinterpret_cast<const Payload*>(&c_.header)[part_]; }
+
+  SENNIT_DEVICE Payload ours() const {
+    const Payload frozen = reinterpret_cast<const Payload*>(&c_.header)[part_];
+    return {part_ == kSkippedPart ? skipped_ : frozen[0], frozen[1]};
+  }
 
   // Every rank sees every header, so a mismatch need not be passed on.
   SENNIT_DEVICE void compare() {
@@ -98,6 +108,7 @@ class Handshake {
   const Channel& c_;
   int peer_;
   int part_;
+  uint32_t skipped_;
   Payload theirs_;
 };
 

@@ -3,6 +3,7 @@
 
 #include "ops/catalog.h"
 #include "ops/comm/protocol.h"
+#include "pack/dispatch.h"
 
 namespace sennit::comm {
 
@@ -20,6 +21,17 @@ inline pack::Shape shape_of(int world, int64_t bytes) { return {world, bytes}; }
 
 inline pack::Shape fused_shape_of(Type type, int64_t streams, int64_t hidden, int world, int64_t tokens) {
   return {static_cast<int64_t>(type), streams, hidden, world, tokens};
+}
+
+// For the kernels of control.cu, which start when the previous kernel has finished.
+inline device::Launch lone_block(const pack::LoadedKernel& kernel, void* stream, device::Argument params) {
+  return {.kernel = kernel.handle,
+          .stream = stream,
+          .params = params,
+          .blocks = 1,
+          .threads = kernel.spec->threads,
+          .shared_bytes = 0,
+          .programmatic = false};
 }
 
 // Whether one launch can serve a boundary of that shape.

@@ -31,7 +31,10 @@ struct alignas(128) Inbox {
 // The start of a rank's shared memory, zero when made. Two staging buffers and a scratch buffer follow.
 struct alignas(256) Window {
   uint64_t turnstile;  // see turnstile.cuh
+  uint64_t skipped;    // counted on the stream, so that a replay sees the empty calls before it
   alignas(128) uint32_t fault;
+  alignas(128) uint64_t name;  // this and the next are for comm_probe
+  uint64_t echoes[kMaxRanks];
   alignas(128) Region regions[kMaxRanks][kMaxRegions];
   Inbox inboxes[2];
 };
@@ -86,6 +89,18 @@ struct Params {
   [[nodiscard]] SENNIT_INLINE Range chunk(uint32_t index) const {
     return Range{0, units}.run(index, chunk_units);
   }
+};
+
+struct SkipParams {
+  Window* window;
+  uint64_t calls;
+};
+
+struct ProbeParams {
+  Window* windows[kMaxRanks];  // null past the last rank
+  uint64_t names[kMaxRanks];
+  uint32_t* passed;  // in host memory, a word for each rank
+  int32_t rank;
 };
 
 // The Hopper fused boundary's workers are its writers. It keeps some of the shared memory for itself.

@@ -14,11 +14,11 @@ static_assert(portable::kThreads == kWorkers);
 
 // After a fault it gives NaNs, which cannot pass for right.
 template <class T>
-SENNIT_DEVICE void reduce_chunk(const Params& p, Link& link, uint32_t index) {
+SENNIT_DEVICE void reduce_chunk(const Params& p, Link& link, uint32_t skipped, uint32_t index) {
   const Range chunk = p.chunk(index);
   const auto term = [&](uint32_t packet) { return reinterpret_cast<const Payload*>(p.x.data)[packet]; };
   const bool greets = gpu::warp() == 0;
-  Handshake handshake(link);
+  Handshake handshake(link, skipped);
   TwoShot two_shot(link, p.owners);
   if (greets && index == 0) handshake.announce();
   two_shot.scatter(chunk, threadIdx.x, term);
@@ -45,7 +45,7 @@ SENNIT_DEVICE void fused(const PortableFusedParams& p) {
   for (queue.advance(a); queue.task().job == portable::Job::kInput; queue.advance(a)) {
     const Params& exchange = gpu::afresh(p).exchange;
     Link link(exchange.channel, turn.epoch, healthy);
-    reduce_chunk<T>(exchange, link, queue.task().index);
+    reduce_chunk<T>(exchange, link, turn.skipped, queue.task().index);
     healthy = link.healthy();
     queue.request(a);
     portable::Queue::publish_input(a);

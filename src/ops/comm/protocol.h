@@ -22,16 +22,23 @@ enum class Algorithm : uint8_t {
   kElsewhere,    // headers alone: another library moves the data
 };
 
+// A shape in 14 bytes, from which a peer can tell it. shape.h writes and reads one.
+struct ShapeCode {
+  uint8_t bytes[14];
+
+  bool operator==(const ShapeCode&) const = default;
+};
+
 // What all ranks of a call must agree on.
-struct Signature {
-  uint64_t bytes;    // of x
-  uint32_t rows;     // the product of the dimensions before `dim`
-  uint32_t skipped;  // empty or abandoned calls since the last one that ran
-  uint32_t type;     // a DLDataType
+struct alignas(8) Signature {
+  ShapeCode shape;    // of x
+  uint8_t type_code;  // and its DLDataType
+  uint8_t type_bits;
+  uint32_t skipped;  // all the empty or abandoned calls before it. On a GPU the kernel fills it in.
   Collective collective;
   Algorithm algorithm;
   uint8_t fused;  // which boundary kernel it runs inside, if any
-  uint8_t unused;
+  uint8_t dim;
 
   bool operator==(const Signature&) const = default;
 };
@@ -55,10 +62,12 @@ struct alignas(16) Region {
 
 enum class Fault : uint32_t {
   kNone,
-  kTimeout,   // the ranks did not arrive
-  kMismatch,  // the rank made another call
-  kOverlap,   // the rank ran two calls at once
-  kReleased,  // the rank's input lies in a buffer that is no longer registered
+  kTimeout,      // the ranks did not arrive
+  kMismatch,     // the rank made another call
+  kOverlap,      // the rank ran two calls at once
+  kReleased,     // the rank's input lies in a buffer that is no longer registered
+  kInterrupted,  // the rank stopped waiting
+  kUnordered,    // the rank gave up a call at no known place among its graphs' replays
 };
 
 // The first fault of a communicator is one word, which is never cleared.

@@ -77,7 +77,7 @@ class Pull {
     if (is_worker()) {
       if (p_.channel.header.source.region == 0) copy_in();
     } else {
-      Handshake handshake(link_);
+      Handshake handshake(link_, turn_.skipped);
       if (turn_.ticket == 0) handshake.announce();
       if (turn_.ticket == 0) handshake.retag_old_words();
       handshake.verify();

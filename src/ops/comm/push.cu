@@ -15,7 +15,7 @@ SENNIT_DEVICE void push(const Params& p, Work work) {
   if (is_worker()) {
     work(link, p.chunk(turn.ticket));
   } else {
-    Handshake handshake(link);
+    Handshake handshake(link, turn.skipped);
     if (turn.ticket == 0) handshake.announce();
     if (turn.ticket == 0) handshake.retag_old_words();
     handshake.verify();

@@ -50,7 +50,7 @@ class ReducedInput {
     const Turn turn = notes_.first;
     gpu::barrier_arrive(notes_.turn_drawn);
     Link link(p_.channel, turn.epoch, turn.healthy);
-    Handshake handshake(link);
+    Handshake handshake(link, turn.skipped);
     if (turn.ticket == 0) handshake.announce();
     handshake.verify();
     if (gpu::lane() == 0) notes_.agreed = link.healthy();

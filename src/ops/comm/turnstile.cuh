@@ -12,6 +12,7 @@ namespace sennit::comm {
 struct Turn {
   uint32_t ticket;
   uint32_t epoch;
+  uint32_t skipped;  // from `enter` alone
   bool healthy;
 };
 
@@ -22,8 +23,10 @@ class Turnstile {
   SENNIT_DEVICE Turnstile(const Channel& channel, uint32_t tickets) : channel_(channel), tickets_(tickets) {}
 
   // One thread of each block enters once, may draw again, and leaves when the block has read all it will.
-  SENNIT_DEVICE Turn enter() const { return pass(uint64_t{1} << kInside); }
-  SENNIT_DEVICE Turn draw() const { return pass(0); }
+  SENNIT_DEVICE Turn enter() const {
+    return pass(uint64_t{1} << kInside, static_cast<uint32_t>(gpu::load_system(window().skipped)));
+  }
+  SENNIT_DEVICE Turn draw() const { return pass(0, 0); }
   SENNIT_DEVICE void leave() const { gpu::add(word(), -(uint64_t{1} << kInside)); }
 
  private:
@@ -33,9 +36,10 @@ class Turnstile {
   static constexpr uint32_t kCountMask = (1U << kInside) - 1;
   static_assert(kMaxChunks <= kCountMask);
 
-  SENNIT_DEVICE uint64_t& word() const { return channel_.windows[channel_.rank]->turnstile; }
+  SENNIT_DEVICE Window& window() const { return *channel_.windows[channel_.rank]; }
+  SENNIT_DEVICE uint64_t& word() const { return window().turnstile; }
 
-  SENNIT_DEVICE Turn pass(uint64_t entry) const {
+  SENNIT_DEVICE Turn pass(uint64_t entry, uint32_t skipped) const {
     const uint64_t step = (uint64_t{channel_.nonce} << kNonces) + 1;
     const uint32_t fault = gpu::load_system(fault_cell(channel_));
     const uint64_t before = gpu::fetch_add(word(), step + entry);
@@ -48,7 +52,7 @@ class Turnstile {
     const bool alone = ticket < tickets_ && before >> kNonces == ticket * step >> kNonces &&
                        (ticket != 0 || (before >> kInside & kCountMask) == 0);
     if (!alone) raise_fault(channel_, Fault::kOverlap, 1U << channel_.rank);
-    return {ticket, epoch, alone && fault == 0};
+    return {ticket, epoch, skipped, alone && fault == 0};
   }
 
   const Channel& channel_;

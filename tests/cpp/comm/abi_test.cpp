@@ -14,7 +14,7 @@ void expect_refusal(sennit_status got, sennit_status status, const std::string& 
 
 TEST(CommAbi, RefusesAWrongConfig) {
   const auto create = [](int rank, int world, size_t max_bytes, double timeout) {
-    const sennit_comm_config config{sizeof config, kCpu, rank, world, max_bytes, timeout};
+    const sennit_comm_config config{sizeof config, kCpu, rank, world, max_bytes, timeout, nullptr, nullptr};
     sennit_comm comm = 0;
     sennit_comm_handle handle{};
     return sennit_comm_create(&config, &comm, &handle);

@@ -1,0 +1,25 @@
+// The kernels that move no tensor and wait for no peer.
+#include "gpu/peer.cuh"
+#include "ops/comm/params.h"
+
+namespace sennit::comm {
+
+extern "C" __global__ void __launch_bounds__(kHeaderLanes) comm_skip(const SkipParams p) {
+  if (threadIdx.x == 0) gpu::add(p.window->skipped, p.calls);
+}
+
+// A driver may grant peer access over a link that carries nothing, as under some IOMMU and ACS settings. So a
+// thread for each peer reads that peer's name, writes our own beside it, and reads that back.
+extern "C" __global__ void __launch_bounds__(kHeaderLanes)
+    comm_probe(const __grid_constant__ ProbeParams given) {
+  const ProbeParams& p = gpu::in_place(given);
+  const uint32_t peer = threadIdx.x;
+  if (peer >= kMaxRanks || p.windows[peer] == nullptr) return;
+  Window& theirs = *p.windows[peer];
+  if (gpu::load_system(theirs.name) != p.names[peer]) return;
+  gpu::store_system(theirs.echoes[p.rank], p.names[p.rank]);
+  gpu::system_fence();
+  if (gpu::load_system(theirs.echoes[p.rank]) == p.names[p.rank]) gpu::store_system(p.passed[peer], 1U);
+}
+
+}  // namespace sennit::comm
