@@ -24,7 +24,7 @@ SENNIT_API sennit_status sennit_fp8_e4m3_type(DLDevice device, DLDataType* type)
 
 /* For each block of x, with `largest` 448 for e4m3fn, 240 for e4m3fnuz and 57344 for either e5m2:
  *
- *   scale = max(max |x|, 1e-4) / largest;  q = cast(x (1 / scale))
+ *   scale = max(max |x|, 2^-110) / largest;  q = cast(x (1 / scale))
  *
  * A NaN stays a NaN and has no part in its block's scale. M stands for any number of leading dimensions.
  * On a GPU x, q and the workspace are aligned to 16 bytes. */

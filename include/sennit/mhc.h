@@ -56,7 +56,9 @@ typedef struct sennit_mhc_args {
    * Its type selects the cast, and a last group may be short:
    *   fp32  [T, ceil(H / 128)]  groups of 128
    *   e8m0  [T, ceil(H / 32)]   groups of 32, power-of-two scales
-   *   int32 [T, H / 128]        the same, four to a word with the first in the low byte */
+   *   int32 [T, H / 128]        the same, four to a word with the first in the low byte.
+   * The cast is fp8.h's. With int32 it has DeepGEMM's bytes, where a group's max |y| counts as at least 1e-4.
+   */
   const DLTensor* y_scale;
   /* Optional, with an int32 y_scale: a second copy, [rows, H / 128], in the row order of DeepGEMM's
    * shared expert. With b = shared_block_m and i = t mod b, token t goes to row

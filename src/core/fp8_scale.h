@@ -8,7 +8,9 @@
 
 namespace sennit {
 
-inline constexpr float kSmallestAmax = 1e-4F;  // keeps the scale of an all-zero group finite
+// A smaller amax counts as this, the least power of two whose scale is a normal number in every FP8 type.
+inline constexpr float kSmallestAmax = 0x1p-110F;
+inline constexpr float kDeepGemmSmallestAmax = 1e-4F;
 
 // FP8 is of two kinds, OCP's and `fnuz`, and each has an e4m3 and an e5m2. A GPU has one kind.
 SENNIT_INLINE constexpr bool is_e4m3(Type type) { return type == Type::kE4m3 || type == Type::kE4m3Fnuz; }
@@ -19,8 +21,8 @@ SENNIT_INLINE constexpr float fp8_largest(Type type) {
   return is_fnuz(type) ? 240.0F : 448.0F;
 }
 
-SENNIT_INLINE float fp8_scale(float amax, Type type) {
-  return (amax > kSmallestAmax ? amax : kSmallestAmax) / fp8_largest(type);
+SENNIT_INLINE float fp8_scale(float amax, Type type, float smallest = kSmallestAmax) {
+  return (amax > smallest ? amax : smallest) / fp8_largest(type);
 }
 
 // The biased exponent of the least power of two that is at least `scale`: its UE8M0 byte.

@@ -83,6 +83,17 @@ def test_zeros_tiny_values_and_huge_ones(device, block):
 
 
 @each_block
+@pytest.mark.parametrize(("dtype", "bound"), list(zip(FP8_TYPES, (0.04, 0.08), strict=True)), ids=name_of)
+def test_small_values_keep_their_relative_accuracy(device, block, dtype, bound):
+    normal = torch.randn(128, 128, device=device, generator=torch.Generator(device).manual_seed(0))
+    for size, scale_format in itertools.product([1e-10, 1e-30], FORMATS):
+        x = normal * size
+        q, scale = fp8.quantize(x, block, scale_format=scale_format, dtype=dtype)
+        scales = scale.double().repeat_interleave(32, 1) if block == (1, 32) else scale.double()
+        assert (q.double() * scales - x.double()).norm() <= bound * x.double().norm()
+
+
+@each_block
 @pytest.mark.parametrize("dtype", FP8_TYPES, ids=name_of)
 def test_a_nan_stays_one_and_spares_its_block(device, block, dtype):
     for columns in (256, 131):

@@ -241,3 +241,14 @@ def test_the_plain_instruction_set(request):
         check=False,
     )
     assert child.returncode == 0, child.stdout + child.stderr
+
+
+@pytest.mark.parametrize("hidden", [7168, 1000])
+@pytest.mark.parametrize(
+    "positive", [("x", "residual"), ("x", "residual", "fn")], ids=["rows", "weights too"]
+)
+def test_data_of_one_sign(device, positive, hidden):
+    case = make_case(device, 19, hidden).map(torch.abs, positive)
+    if "fn" in positive:  # its sums no longer cancel, and would saturate every mix
+        case = case.but(fn=case.fn * (4 * hidden) ** -0.5)
+    assert_accurate(case, case.run())

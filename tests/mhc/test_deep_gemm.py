@@ -74,7 +74,7 @@ def moe_outputs(case, block_m):
 
 
 def assert_bytes_and_get_scales(y_fp8, y):
-    values, scales = reference.cast_to_fp8(y, "1x32", fp8.e4m3(y.device))
+    values, scales = reference.cast_to_fp8(y, "1x32", fp8.e4m3(y.device), smallest_amax=1e-4)
     assert_same_bits(Result(y_fp8=y_fp8), Result(y_fp8=values))
     return reference.pack_scales(scales)
 
@@ -103,6 +103,16 @@ def test_gemm_scales(device, tokens, hidden, spare, shifted):
     assert torch.equal(arguments["y_bf16"], case.run().y)
     assert torch.equal(buffer[:tokens], assert_bytes_and_get_scales(y_fp8, arguments["y_bf16"]))
     assert (buffer[tokens:] == PADDING).all()
+
+
+@pytest.mark.parametrize("hidden", [1024, 384])
+def test_small_values_get_deep_gemms_floor(device, hidden):
+    case = make_case(device, 4, hidden, numbers={"norm_scale": 1e-6})
+    arguments, y_fp8 = arguments_for(case), torch.empty_like(case.x, dtype=fp8.e4m3(device))
+    scales = padded(case, hidden // 128, 4).T
+    mega_mhc(*arguments.values(), y_fp8, scales)
+    assert arguments["y_bf16"].abs().max() < 1e-4 / 4
+    assert torch.equal(scales, assert_bytes_and_get_scales(y_fp8, arguments["y_bf16"]))
 
 
 @pytest.mark.parametrize("block_m", [8, 32, 96, 128, 192, 256])

@@ -45,6 +45,18 @@ def test_every_largest_magnitude(device, quant):
 
 
 @each_quant
+@each_tier
+@pytest.mark.parametrize("size", [1e-10, 1e-30])
+def test_small_values_keep_their_relative_accuracy(device, size, hidden, quant):
+    values = make_case(device, 5, hidden).x * size
+    result = cast_of(values, quant)
+    restored = (
+        result.y_fp8.double() * result.y_scale.double().repeat_interleave(int(quant[2:]), 1)[:, :hidden]
+    )
+    assert (restored - values.double()).norm() <= 0.04 * values.double().norm()
+
+
+@each_quant
 @each_dtype
 @pytest.mark.parametrize("hidden", [1, 31, 33, 127, 129, 1000, 2051])
 def test_a_short_last_group(device, hidden, dtype, quant):

@@ -233,6 +233,7 @@ void CheckedCall::check_y_scales() {
          params_.hidden);
   }
   params_.quant = type == Type::kFloat32 ? Quant::kGroups128 : Quant::kGroups32;
+  params_.smallest_amax = packed ? kDeepGemmSmallestAmax : kSmallestAmax;
   const int64_t columns = ceil_div(params_.hidden, type == Type::kE8m0 ? 32 : 128);
   scales.expect_shape(leading_, {columns});
   params_.y_scale = scale_layout(scales, packed);

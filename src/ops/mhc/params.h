@@ -67,6 +67,7 @@ struct Params {
   float sinkhorn_eps;
   float norm_eps;
   float norm_scale;
+  float smallest_amax;  // of a group of y
 
   // R, once step 1 is done.
   [[nodiscard]] SENNIT_INLINE const void* rows() const { return new_residual ? new_residual : residual; }
@@ -82,7 +83,7 @@ SENNIT_INLINE int64_t shared_scale_row(int32_t token, int32_t block_m) {
 
 // Returns what a group with this largest magnitude is multiplied by, and stores its scale if `store`.
 SENNIT_INLINE float emit_scale(const Params& p, int32_t token, int32_t group, float amax, bool store) {
-  const float scale = fp8_scale(amax, p.fp8_type);
+  const float scale = fp8_scale(amax, p.fp8_type, p.smallest_amax);
   if (p.quant == Quant::kGroups128) {
     if (store) *reinterpret_cast<float*>(p.y_scale.at(token, group)) = scale;
     return 1.0F / scale;

@@ -48,13 +48,13 @@ class RowOfY {
   static constexpr int kStepQuads = kStep / (4 * kGroup);
   static_assert(kStep % (4 * kGroup) == 0);
 
-  // emit_scale, with the same bits. No quotient here comes near the ends of the range, so one correction
-  // rounds each of them rightly, and the branches of a general division are spared.
+  // emit_scale, with the same bits. Each quotient here is a normal number with an exact remainder, so one
+  // correction rounds it rightly, and the branches of a general division are spared.
   SENNIT_DEVICE float write_scale(float amax, int i) const {
     constexpr float kLargest = fp8_largest(Type::kE4m3);
     const bool stores = gpu::lane() % (kGroup / kVector) == 0;
     const bool finite = amax != INFINITY;
-    amax = fmaxf(amax, kSmallestAmax);
+    amax = fmaxf(amax, p_.smallest_amax);
     const float guess = amax * (1 / kLargest);
     const float scale = finite ? fmaf(fmaf(guess, -kLargest, amax), 1 / kLargest, guess) : amax;
     uint8_t* to = scale_ + i * kStepQuads * p_.y_scale.quad_stride;

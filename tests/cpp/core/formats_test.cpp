@@ -95,7 +95,9 @@ TEST(Fp8Scale, MapsTheLargestMagnitudeToTheFormatsAndHasAFloor) {
   EXPECT_EQ(fp8_scale(896, Type::kE4m3), 2);
   EXPECT_EQ(fp8_scale(480, Type::kE4m3Fnuz), 2);
   EXPECT_EQ(fp8_scale(57344, Type::kE5m2Fnuz), 1);
-  EXPECT_EQ(fp8_scale(0, Type::kE4m3), 1e-4F / 448);
+  EXPECT_TRUE(std::isnormal(fp8_scale(0, Type::kE5m2)));
+  EXPECT_EQ(fp8_scale(1e-32F, Type::kE4m3), 1e-32F / 448);
+  EXPECT_EQ(fp8_scale(0, Type::kE4m3, kDeepGemmSmallestAmax), 1e-4F / 448);
 }
 
 TEST(Fp8Scale, Ue8m0RoundsUpAllButPowersOfTwo) {

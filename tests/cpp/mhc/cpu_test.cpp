@@ -52,7 +52,7 @@ void expect_cast_of_y(Problem& p) {
     const Values y = of_token(p, "y", token);
     for (int64_t start = 0; start < hidden; start += size, ++group) {
       const int64_t end = std::min(start + size, hidden);
-      float largest = 1e-4F;
+      float largest = scales.tensor.dtype.code == kDLInt ? 1e-4F : 0x1p-110F;
       for (int64_t h = start; h < end; ++h) largest = std::max(largest, static_cast<float>(std::abs(y[h])));
       float scale = largest / 448;
       if (size == 32) scale = static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
