@@ -3,16 +3,14 @@
 It serves DeepSeek-V4 (`deepseek_v4`), GLM-5 (`glm5_next`) and Hy4 (`hy_v4`, `hy_v4_vl`).
 """
 
-import functools
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from sennit import _mhc_ops
-from sennit.integrations._transformers import fused, modules, probe
+from sennit.integrations._transformers import fused, modules, probe, switch
 
 __all__ = ["Patch", "patch"]
 
@@ -23,30 +21,27 @@ class Patch:
     """What `patch` returns. The model stays patched if this is dropped."""
 
     def __init__(self, stacks: list[Any]) -> None:
-        self._forwards: list[tuple[nn.Module, object]] = []
         self._hooks = [stack.register_forward_pre_hook(_offer_to_defer, with_kwargs=True) for stack in stacks]
+        self._modules: list[nn.Module] = []
         for stack in stacks:
             for module, function in _replacements(stack):
-                forward = functools.partial(function, module)
-                setattr(module, _slot(module), forward)
-                self._forwards.append((module, forward))
+                switch.turn_on(module, function)
+                self._modules.append(module)
 
     def remove(self) -> None:
         """Restores the model. A second call does nothing."""
         for hook in self._hooks:
             hook.remove()
-        for module, forward in self._forwards:
-            if vars(module).get("forward") is forward:
-                del module.forward
-            elif vars(module).get("_old_forward") is forward:
-                vars(module)["_old_forward"] = types.MethodType(type(module).forward, module)
-        self._hooks, self._forwards = [], []
+        for module in self._modules:
+            switch.turn_off(module)
+        self._hooks, self._modules = [], []
 
 
 def patch(model: nn.Module) -> Patch:
     """Makes `model` run each boundary between two sublayers, with the norm after it, as one Sennit op.
 
-    No module, parameter or key of the state dict changes. The boundary between two layers is fused too,
+    No parameter or key of the state dict changes. The layers and the head become instances of subclasses,
+    which read the weights of the module that is called. The boundary between two layers is fused too,
     except in calls where the streams there could be seen: with `output_hidden_states`, gradient
     checkpointing, a device map, or hooks on the layers.
 
@@ -69,20 +64,9 @@ def patch(model: nn.Module) -> Patch:
     return Patch(stacks)
 
 
-def _replacements(stack: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+def _replacements(stack: Any) -> Iterator[tuple[nn.Module, switch.Fused]]:
     yield from ((layer, fused.layer_forward) for layer in stack.layers)
     yield stack.hc_head, fused.head_forward
-
-
-def _slot(module: nn.Module) -> str:
-    """Accelerate's wrapper, which moves the inputs to the module's device, must stay outermost."""
-    return "_old_forward" if "_hf_hook" in vars(module) else "forward"
-
-
-def _is_ours(forward: object) -> bool:
-    return isinstance(forward, functools.partial) and (
-        forward.func is fused.layer_forward or forward.func is fused.head_forward
-    )
 
 
 def _obstacles(stack: Any) -> Iterator[str]:
@@ -91,9 +75,9 @@ def _obstacles(stack: Any) -> Iterator[str]:
         if not modules.is_known(module):
             yield f"the forward of its {type(module).__name__} is not one that Sennit knows"
     for module, _ in _replacements(stack):
-        forward = vars(module).get(_slot(module))
-        if _is_ours(forward):
+        if switch.is_on(module):
             yield "it is patched already"
+        forward = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
         if forward is not None and not modules.is_own_forward(module, forward):
             yield f"the forward of its {type(module).__name__} has been replaced"
     for layer in stack.layers:
@@ -117,7 +101,7 @@ def _offer_to_defer(stack: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     if any(each is not None and each is not False for each in asked) or modules.all_are_hooked():
         return None
     for module in (stack.hc_head, *stack.layers):
-        if not _is_ours(module.__dict__.get("forward")) or modules.is_hooked(module):
+        if not switch.is_on(module) or not modules.is_called_directly(module):
             return None
     for layer in stack.layers:
         if not fused.can_fuse(layer) or (layer.gradient_checkpointing and layer.training):

@@ -12,6 +12,7 @@ and turn it into a `Pending`, which the next hyper-connection fuses. They do not
 """
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 
 from sennit import mhc
 from sennit.integrations._calls import usable_norm
-from sennit.integrations._transformers import modules
+from sennit.integrations._transformers import modules, switch
 
 
 class _StandIn:
@@ -39,6 +40,11 @@ class _StandIn:
             return args[1].__mul__(args[0])
         if function is Tensor.add:
             return args[1].__add__(args[0])
+        # A strict export keeps their order, and passes the operators themselves.
+        if function is operator.mul:
+            return args[0].__mul__(args[1])
+        if function is operator.add:
+            return args[0].__add__(args[1])
         return NotImplemented
 
 
@@ -108,12 +114,15 @@ def _already_normed(y: Tensor) -> Tensor:
 
 
 def _stand_ins(connection: nn.Module, norm: nn.Module, defer: bool) -> tuple[Callable[..., Any], ...]:
-    if modules.can_be_skipped(norm):
+    if modules.can_be_skipped(norm) and hasattr(norm, "weight"):
         return functools.partial(_connect, connection, norm, defer), _already_normed
     return functools.partial(_connect, connection, None, defer), norm
 
 
 class _View:
+    # A layer checkpoints the `forward` that is `type(self).forward`. That is the fused one, around this view.
+    forward = None
+
     def __init__(self, layer: Any, defer: bool) -> None:
         self._layer = layer
         self.attn_hc, self.input_layernorm = _stand_ins(layer.attn_hc, layer.input_layernorm, True)
@@ -125,31 +134,29 @@ class _View:
         return getattr(self._layer, name)
 
 
-# A layer checkpoints itself only if `type(self).forward` is the one that is running, so each has its view.
-_views: dict[object, type[_View]] = {}
+def _has_plain_input_norm(mixer: Any) -> bool:
+    return modules.can_be_skipped(mixer.input_norm) and not hasattr(mixer.input_norm, "weight")
 
 
 def can_fuse(layer: Any) -> bool:
-    return modules.can_be_skipped(layer.attn_hc) and modules.can_be_skipped(layer.ffn_hc)
+    connections = (layer.attn_hc, layer.ffn_hc)
+    return all(modules.can_be_skipped(each) and _has_plain_input_norm(each) for each in connections)
 
 
 def layer_forward(layer: nn.Module, *args: Any, sennit_defer: bool = False, **kwargs: Any) -> Any:
     """With `sennit_defer` the streams come back `Deferred`, for the next layer or the head."""
-    kind = type(layer)
+    forward = switch.own_forward(layer)
     if not can_fuse(layer):
         if not torch.compiler.is_compiling():
             warnings.warn(
-                f"Sennit leaves a {kind.__name__} unfused while its attn_hc or ffn_hc is hooked, "
-                "wrapped or offloaded.",
+                f"Sennit leaves a {type(layer).__name__} unfused while its attn_hc or ffn_hc is hooked, "
+                "wrapped, altered or offloaded.",
                 stacklevel=1,
             )
-        return kind.forward(layer, *args, **kwargs)
-    if kind.forward not in _views:
-        _views[kind.forward] = type(kind.__name__, (_View,), {"forward": kind.forward})
-    view: Any = _views[kind.forward](layer, sennit_defer)
+        return forward(layer, *args, **kwargs)
     if args and isinstance(args[0], Deferred):
         args = (args[0].pending, *args[1:])
-    returned = kind.forward(view, *args, **kwargs)
+    returned = forward(_View(layer, sennit_defer), *args, **kwargs)
     if not sennit_defer:
         return returned
     return (Deferred(returned[0]), *returned[1:]) if isinstance(returned, tuple) else Deferred(returned)
@@ -158,7 +165,7 @@ def layer_forward(layer: nn.Module, *args: Any, sennit_defer: bool = False, **kw
 def head_forward(head: Any, streams: Deferred | Tensor) -> Any:
     if isinstance(streams, Deferred):
         streams = mhc.post(*streams.pending.update)
-    if not hasattr(head, "hc_fn"):  # GLM's is a plain mean
-        return type(head).forward(head, streams)
+    if not hasattr(head, "hc_fn") or not _has_plain_input_norm(head):  # GLM's is a plain mean
+        return switch.own_forward(head)(head, streams)
     weights = (head.hc_fn.float(), head.hc_scale.float(), head.hc_base.float())
     return mhc.head(streams, *weights, rms_eps=_epsilon(head.input_norm), pre_eps=head.eps)

@@ -9,6 +9,9 @@ MODELING = {
     for name, returned in {"deepseek_v4": 2, "glm5_next": 3, "hy_v4": 3, "hy_v4_vl": 3}.items()
 }
 
+# Where an instance may keep a `forward`. Accelerate puts its wrapper in the first, and calls the second.
+SLOTS = ("forward", "_old_forward")
+
 
 def is_known(module: object) -> bool:
     """A subclass counts only if it keeps the `forward`."""
@@ -31,6 +34,12 @@ def all_are_hooked() -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+def is_called_directly(module: nn.Module) -> bool:
+    """Whether nothing stands between the module's caller and the `forward` of its class."""
+    wrapped = "forward" in module.__dict__ and not is_own_forward(module, module.forward)
+    return is_known(module) and not is_hooked(module) and not wrapped
 
 
 def can_be_skipped(module: nn.Module) -> bool:
