@@ -14,12 +14,15 @@ extern "C" {
 
 typedef struct sennit_partition sennit_partition;
 
-/* In place of a size: every SM that is still free. */
+/* In place of a size: as many of the free SMs as one partition can have. */
 #define SENNIT_PARTITION_REST (-1)
 
 /* Makes partitions[i], of at least sizes[i] SMs, for each i below `count`: all of them or none. Sizes are
  * rounded up to what the device can grant, which is groups of 8 on an H100, and one CU of each chiplet on an
- * AMD card. At most one is SENNIT_PARTITION_REST. */
+ * AMD card. At most one is SENNIT_PARTITION_REST. The calling thread's current device stays as it was.
+ *
+ * An NVIDIA card is cut to fit the sizes when no partition is held. Later splits share out that cut: its
+ * scattered SMs, with any groups that were put with them, go whole to one partition, which gets no others. */
 SENNIT_API sennit_status sennit_partition_split(DLDevice device, const int32_t* sizes, int32_t count,
                                                 sennit_partition** partitions);
 

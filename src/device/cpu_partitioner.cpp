@@ -32,14 +32,16 @@ class CpuPartitioner final : public Partitioner {
     }
   }
 
-  [[nodiscard]] std::vector<int> group_sizes() const override { return std::vector<int>(cores_.size(), 1); }
+  [[nodiscard]] Layout layout() const override {
+    return {.groups = static_cast<int>(cores_.size()), .group_sms = 1};
+  }
 
-  void* make_stream(const std::vector<int>& groups) override {
+  void* make_stream(const Piece& piece) override {
     Pinned& made = streams_.emplace_back();
     CPU_ZERO(&made.cores);
-    for (const int group : groups) CPU_SET(cores_[group], &made.cores);
+    for (const int group : piece.groups) CPU_SET(cores_[group], &made.cores);
     made.stream = {.struct_size = sizeof made.stream,
-                   .threads = static_cast<int32_t>(groups.size()),
+                   .threads = static_cast<int32_t>(piece.groups.size()),
                    .parallel_for = run_on_cores,
                    .pool = &made.cores};
     return &made.stream;

@@ -25,14 +25,15 @@ class MaskPartitioner final : public Partitioner {
       fail(SENNIT_UNSUPPORTED, "device: cannot partition a GPU whose CU mask leaves a chiplet empty");
   }
 
-  [[nodiscard]] std::vector<int> group_sizes() const override {
-    return std::vector<int>(groups_, static_cast<int>(cus_.size()));
+  [[nodiscard]] Layout layout() const override {
+    return {.groups = static_cast<int>(groups_), .group_sms = static_cast<int>(cus_.size())};
   }
 
-  void* make_stream(const std::vector<int>& groups) override {
+  void* make_stream(const Piece& piece) override {
     CuMask mask{};
     for (const std::vector<int>& chiplet : cus_) {
-      for (const int group : groups) mask[chiplet[group] / kWordBits] |= 1U << chiplet[group] % kWordBits;
+      for (const int group : piece.groups)
+        mask[chiplet[group] / kWordBits] |= 1U << chiplet[group] % kWordBits;
     }
     hipStream_t stream = nullptr;
     gpu_.aside([&] { SENNIT_HIP(hip_, hipExtStreamCreateWithCUMask, &stream, words_, mask.data()); });

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/host_device.h"
 #include "core/status.h"
 
 namespace sennit::device {
@@ -21,35 +22,45 @@ void check_sizes(std::span<const int32_t> sizes) {
 PartitionPool::PartitionPool(std::unique_ptr<Partitioner> partitioner, std::string units)
     : partitioner_(std::move(partitioner)),
       units_(std::move(units)),
-      group_sizes_(partitioner_->group_sizes()),
-      held_(group_sizes_.size()) {}
+      layout_(partitioner_->layout()),
+      held_{.groups = std::vector<bool>(layout_.groups)} {}
 
 std::vector<PartitionPool::Grant> PartitionPool::split(std::span<const int32_t> sizes) {
   check_sizes(sizes);
-  // Smallest first and the rest last, so that a last group of odd size goes to the largest.
+  // Smallest first and the rest last, so that the scattered SMs go to the largest.
   std::vector<size_t> order(sizes.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](size_t i) { return static_cast<uint32_t>(sizes[i]); });
 
   const std::scoped_lock lock(mutex_);
-  std::vector<bool> held = held_;
+  const int total = layout_.remainder_sms(0);
+  const bool cuts_anew = free_sms(held_) == total;
+  Holdings held = cuts_anew ? Holdings{.groups = std::vector<bool>(layout_.groups)} : held_;
   std::vector<Grant> grants(sizes.size());
   for (const size_t i : order) {
     const int left = free_sms(held);
     const bool rest = sizes[i] == SENNIT_PARTITION_REST;
     if (left < (rest ? 1 : sizes[i])) {
-      const int total = std::reduce(group_sizes_.begin(), group_sizes_.end());
       fail(SENNIT_INVALID_VALUE,
            "sizes[{}]: asked for {}, but {} of the {} {} are free: earlier partitions hold {}, and the other "
            "sizes take {} in steps of {}",
            i, rest ? "the rest" : std::to_string(sizes[i]), left, total, units_, total - free_sms(held_),
-           free_sms(held_) - left, group_sizes_.front());
+           free_sms(held_) - left, layout_.group_sms);
     }
-    grants[i] = take(rest ? left : sizes[i], held);
+    if (cuts_anew) widen_remainder(rest ? left : sizes[i], held);
+    const int largest = largest_piece(held);
+    if (sizes[i] > largest) {
+      fail(SENNIT_INVALID_VALUE,
+           "sizes[{}]: asked for {}, but an earlier split left the {} free {} in two parts that the driver "
+           "cannot join, of {} and {}. Release its partitions, and ask for all in one split",
+           i, sizes[i], left, units_, largest, left - largest);
+    }
+    grants[i] = take(rest ? largest : sizes[i], held);
   }
   for (Grant& grant : grants) {
-    void*& stream = streams_[grant.groups];
-    if (stream == nullptr) stream = partitioner_->make_stream(grant.groups);
+    grant.piece.cut = held.cut();
+    void*& stream = streams_[grant.piece];
+    if (stream == nullptr) stream = partitioner_->make_stream(grant.piece);
     grant.stream = stream;
   }
   held_ = std::move(held);
@@ -58,7 +69,8 @@ std::vector<PartitionPool::Grant> PartitionPool::split(std::span<const int32_t> 
 
 void PartitionPool::release(const Grant& grant) noexcept {
   const std::scoped_lock lock(mutex_);
-  for (const int group : grant.groups) held_[group] = false;
+  if (grant.piece.is_remainder()) held_.remainder = false;
+  for (const int group : grant.piece.groups) held_.groups[group] = false;
 }
 
 int PartitionPool::available() {
@@ -66,25 +78,44 @@ int PartitionPool::available() {
   return free_sms(held_);
 }
 
-int PartitionPool::free_sms(const std::vector<bool>& held) const {
-  int sms = 0;
-  for (size_t group = 0; group < held.size(); ++group) sms += held[group] ? 0 : group_sizes_[group];
-  return sms;
+int PartitionPool::free_sms(const Holdings& held) const {
+  return held.free_groups() * layout_.group_sms + (held.remainder ? 0 : layout_.remainder_sms(held.cut()));
 }
 
-PartitionPool::Grant PartitionPool::take(int wanted, std::vector<bool>& held) const {
-  Grant grant;
-  const int last = static_cast<int>(held.size()) - 1;
-  const int scattered = partitioner_->ends_scattered() ? group_sizes_[last] : 0;
-  for (int group = 0; grant.sm_count < wanted; ++group) {
-    // Where the scattered SMs complete a size exactly, taking them leaves whole groups to the others.
-    if (grant.sm_count > 0 && grant.sm_count + scattered == wanted && !held[last]) group = last;
-    if (held[group]) continue;
-    held[group] = true;
-    grant.groups.push_back(group);
-    grant.sm_count += group_sizes_[group];
+int PartitionPool::largest_piece(const Holdings& held) const {
+  const int in_groups = held.free_groups() * layout_.group_sms;
+  return std::max(in_groups, free_sms(held) - in_groups);
+}
+
+// Leaves groups out of a new cut, if `wanted` is to have them with the scattered SMs: where those complete it
+// exactly, which spares whole groups for the others, or where it needs them. The last groups are free.
+void PartitionPool::widen_remainder(int wanted, Holdings& held) const {
+  if (held.remainder || layout_.scattered_sms == 0) return;
+  const int in_groups = wanted - layout_.scattered_sms;
+  if (in_groups > 0 && in_groups % layout_.group_sms == 0) {
+    held.groups.resize(held.cut() - in_groups / layout_.group_sms);
+  } else if (wanted > held.free_groups() * layout_.group_sms) {
+    held.groups.resize(held.cut() - held.free_groups());
   }
-  grant.cluster_sm_count = grant.sm_count - (grant.groups.back() == last ? scattered : 0);
+}
+
+PartitionPool::Grant PartitionPool::take(int wanted, Holdings& held) const {
+  Grant grant;
+  const int count = ceil_div(wanted, layout_.group_sms);
+  const int remainder = layout_.remainder_sms(held.cut());
+  const bool fits_exactly = !held.remainder && wanted == remainder && remainder > layout_.scattered_sms;
+  if (fits_exactly || count > held.free_groups()) {
+    held.remainder = true;
+    grant.sm_count = remainder;
+    grant.cluster_sm_count = remainder - layout_.scattered_sms;
+    return grant;
+  }
+  for (int group = 0; std::ssize(grant.piece.groups) < count; ++group) {
+    if (held.groups[group]) continue;
+    held.groups[group] = true;
+    grant.piece.groups.push_back(group);
+  }
+  grant.sm_count = grant.cluster_sm_count = count * layout_.group_sms;
   return grant;
 }
 

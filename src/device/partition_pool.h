@@ -1,6 +1,7 @@
 // Shares out one device's groups of SMs, so that partitions which exist together are disjoint.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <mutex>
@@ -14,7 +15,7 @@ namespace sennit::device {
 class PartitionPool {
  public:
   struct Grant {
-    std::vector<int> groups;
+    Piece piece;
     int sm_count = 0;
     int cluster_sm_count = 0;  // those that are not scattered
     void* stream = nullptr;
@@ -30,16 +31,27 @@ class PartitionPool {
   int available();
 
  private:
-  [[nodiscard]] int free_sms(const std::vector<bool>& held) const;
-  [[nodiscard]] Grant take(int wanted, std::vector<bool>& held) const;
+  // The cut in use, and which of its pieces are held.
+  struct Holdings {
+    std::vector<bool> groups;
+    bool remainder = false;
+
+    [[nodiscard]] int cut() const { return static_cast<int>(groups.size()); }
+    [[nodiscard]] int free_groups() const { return static_cast<int>(std::ranges::count(groups, false)); }
+  };
+
+  [[nodiscard]] int free_sms(const Holdings& held) const;
+  [[nodiscard]] int largest_piece(const Holdings& held) const;
+  void widen_remainder(int wanted, Holdings& held) const;
+  [[nodiscard]] Grant take(int wanted, Holdings& held) const;
 
   std::unique_ptr<Partitioner> partitioner_;
   std::string units_;
-  std::vector<int> group_sizes_;
+  Layout layout_;
   std::mutex mutex_;
-  std::vector<bool> held_;
+  Holdings held_;
   // Streams are kept, because graphs and allocators remember them, and reused, so that they stay few.
-  std::map<std::vector<int>, void*> streams_;
+  std::map<Piece, void*> streams_;
 };
 
 }  // namespace sennit::device

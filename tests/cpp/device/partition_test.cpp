@@ -1,7 +1,8 @@
+#include <random>
+
 #include "core/status.h"
 #include "device/cpu.h"
-#include "device/cuda_partitioner.h"
-#include "device/fake_driver.h"
+#include "device/fake_green_driver.h"
 #include "device/partition_pool.h"
 
 namespace sennit::device::cuda {
@@ -9,46 +10,28 @@ namespace {
 
 constexpr int32_t kRest = SENNIT_PARTITION_REST;
 
-// An H100 that splits into 15 groups of 8 and a remainder. A context is the count of its SMs.
-class GreenContexts : public FakeDriverTest {
+class GreenContexts : public FakeGreenDriverTest {
  protected:
-  GreenContexts() {
-    contexts_ = streams_to_refuse_after_ = 0;
-    GreenDriver green{};
-    green.cuDeviceGetDevResource = [](CUdevice, CUdevResource* card, CUdevResourceType) {
-      return *card = sms(kSms), CUDA_SUCCESS;
-    };
-    green.cuDevSmResourceSplitByCount = [](CUdevResource* groups, unsigned* count, const CUdevResource*,
-                                           CUdevResource* remainder, unsigned, unsigned) {
-      std::fill_n(groups, *count = 15, sms(8));
-      return *remainder = sms(12), CUDA_SUCCESS;
-    };
-    green.cuDevResourceGenerateDesc = [](CUdevResourceDesc*, CUdevResource* groups, unsigned count) {
-      sizes_.push_back(0);
-      for (const CUdevResource& group : std::span(groups, count)) sizes_.back() += group.sm.smCount;
-      return CUDA_SUCCESS;
-    };
-    green.cuGreenCtxCreate = [](auto...) { return ++contexts_, CUDA_SUCCESS; };
-    green.cuGreenCtxDestroy = [](auto...) { return --contexts_, CUDA_SUCCESS; };
-    green.cuGreenCtxStreamCreate = [](CUstream* stream, CUgreenCtx, unsigned, int) {
-      *stream = reinterpret_cast<CUstream>(&sizes_.back());
-      return --streams_to_refuse_after_ == 0 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
-    };
-    pool_ = std::make_unique<PartitionPool>(open_partitioner(driver_, green, 0), "SMs");
+  using Grants = std::vector<PartitionPool::Grant>;
+
+  // Each stream has the SMs that its grant reports, and shares none.
+  static void expect_sound(const Grants& grants) {
+    Sms taken;
+    for (const auto& grant : grants) {
+      const Sms& sms = sms_of(grant.stream);
+      EXPECT_EQ(grant.sm_count, sms.count());
+      EXPECT_EQ(grant.cluster_sm_count, sms.count() - (sms >> kGroupedSms).count());
+      EXPECT_TRUE((taken & sms).none());
+      taken |= sms;
+    }
   }
 
-  static CUdevResource sms(unsigned count) {
-    CUdevResource resource{};
-    resource.type = CU_DEV_RESOURCE_TYPE_SM;
-    resource.sm.smCount = count;
-    return resource;
-  }
-
-  // The SMs that each stream's context got, which the grant must report. It releases them.
+  // The sizes that a split gives. It releases them.
   std::vector<int> granted(const std::vector<int32_t>& sizes) {
+    const Grants grants = pool_->split(sizes);
+    expect_sound(grants);
     std::vector<int> counts;
-    for (const auto& grant : pool_->split(sizes)) {
-      EXPECT_EQ(grant.sm_count, *static_cast<int*>(grant.stream));
+    for (const auto& grant : grants) {
       counts.push_back(grant.sm_count);
       pool_->release(grant);
     }
@@ -62,10 +45,8 @@ class GreenContexts : public FakeDriverTest {
     return sennit_last_error();
   }
 
-  static inline std::deque<int> sizes_;
-  static inline int contexts_ = 0;
-  static inline int streams_to_refuse_after_ = 0;
-  std::unique_ptr<PartitionPool> pool_;
+  std::unique_ptr<PartitionPool> pool_ =
+      std::make_unique<PartitionPool>(open_partitioner(driver_, green_, 0), "SMs");
 };
 
 TEST_F(GreenContexts, SizesRoundUpAndTheLargestTakesTheRemainder) {
@@ -94,9 +75,60 @@ TEST_F(GreenContexts, ASecondSplitGetsOnlyWhatTheFirstLeft) {
   EXPECT_TRUE(refusal({120, 22}).starts_with("sizes[0]: asked for 120, but 108 of the 132 SMs are free"));
   const auto first = pool_->split(std::vector{120});
   EXPECT_TRUE(refusal({22}).starts_with("sizes[0]: asked for 22, but 12 of the 132 SMs are free"));
-  EXPECT_EQ(pool_->split(std::vector{kRest})[0].groups, std::vector{15});
+  EXPECT_EQ(pool_->split(std::vector{kRest})[0].sm_count, 12);
   pool_->release(first[0]);
   EXPECT_EQ(granted({22}), std::vector{24});
+}
+
+TEST_F(GreenContexts, WhileAPartitionIsHeldTheScatteredSmsJoinNoGroup) {
+  const Grants first = pool_->split(std::vector{16});
+  EXPECT_EQ(granted({kRest}), std::vector{104});
+  EXPECT_EQ(granted({20}), std::vector{24});
+  EXPECT_TRUE(
+      refusal({116}).starts_with("sizes[0]: asked for 116, but an earlier split left the 116 free SMs "
+                                 "in two parts that the driver cannot join, of 104 and 12"));
+  pool_->release(first[0]);
+  EXPECT_EQ(granted({116}), std::vector{116});
+}
+
+TEST_F(GreenContexts, WhileAPartitionIsHeldAReleasedRemainderStaysWhole) {
+  const Grants first = pool_->split(std::vector{20, 8});
+  pool_->release(first[0]);
+  EXPECT_EQ(granted({20, kRest}), (std::vector{20, 104}));
+  const Grants groups = pool_->split(std::vector{kRest});
+  EXPECT_EQ(granted({8}), std::vector{20});
+  expect_sound({first[1], groups[0], pool_->split(std::vector{kRest})[0]});
+}
+
+TEST_F(GreenContexts, AnyOrderOfSplitsAndReleasesKeepsPartitionsDisjoint) {
+  std::minstd_rand random(1);
+  Grants held;
+  int splits = 0;
+  for (int turn = 0; turn < 2000; ++turn) {
+    std::vector<int32_t> sizes(1 + random() % 3);
+    for (int32_t& size : sizes) size = static_cast<int32_t>(4 + random() % 12 * 4);
+    if (random() % 3 == 0) sizes.back() = kRest;
+    const sennit_status status = guarded([&] {
+      const Grants grants = pool_->split(sizes);
+      for (size_t i = 0; i < sizes.size(); ++i) EXPECT_GE(grants[i].sm_count, sizes[i]);
+      held.insert(held.end(), grants.begin(), grants.end());
+      ++splits;
+    });
+    ASSERT_TRUE(status == SENNIT_OK || status == SENNIT_INVALID_VALUE) << sennit_last_error();
+    expect_sound(held);
+    int free = kSms;
+    for (const auto& grant : held) free -= grant.sm_count;
+    ASSERT_EQ(pool_->available(), free);
+    std::erase_if(held,
+                  [&](const auto& grant) { return random() % 2 == 0 && (pool_->release(grant), true); });
+  }
+  EXPECT_GT(splits, 500);
+}
+
+TEST_F(GreenContexts, ADriverThatCutsOtherwiseIsRefused) {
+  most_groups_ = 1;
+  EXPECT_EQ(refusal({16, kRest}, SENNIT_DEVICE_ERROR),
+            "cuDevSmResourceSplitByCount: expected 2 groups and 116 SMs more, got 1 and 124");
 }
 
 TEST_F(GreenContexts, AStreamIsKeptAndReused) {
