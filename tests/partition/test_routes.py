@@ -45,6 +45,20 @@ def test_a_copy_has_its_own_weights_and_no_route(device, parts):
         assert model[0].weight.grad is None
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda module: module._replicate_for_data_parallel()])
+def test_a_shallow_copy_uses_its_own_weights_and_has_no_route(duplicate, device, parts):
+    layer, x = transformer(device)[0], batch(device)
+    before = sorted(vars(layer))
+    with partition.route_backward(layer, parts[0]):
+        other = duplicate(layer)
+        other._parameters = {}
+        other.weight, other.bias = torch.zeros_like(layer.weight, requires_grad=True), None
+        assert not other(x).any()
+        assert "forward" not in vars(other)
+        assert "forward" in vars(layer)
+    assert sorted(vars(layer)) == before
+
+
 def test_activations_are_freed_without_the_collector(device, parts):
     model, seen = transformer(device), []
     model[1].mlp[2].register_forward_hook(lambda _, args, y: seen.append(weakref.ref(y)))

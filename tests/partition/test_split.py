@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import time
+import types
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from mhc.cases import make_case
 from mhc.checks import assert_same_bits
 from mhc.gpu import capture, mark_sms
 from sennit import partition
-from sennit.partition import _split
+from sennit.partition import _split, _streams
 
 from .support import sms_in
 
@@ -112,6 +113,31 @@ def test_an_op_stays_on_a_cpu_partition_with_the_same_bits(parts):
         assert_same_bits(result, expected)
 
 
+def test_using_a_partition_of_another_gpu_leaves_the_current_device(monkeypatch):
+    """PyTorch's side is imitated: setting a stream also sets its device."""
+    state = types.SimpleNamespace(device=0, stream=0)
+
+    def stream(number):
+        return types.SimpleNamespace(
+            stream_id=number, device_index=1, device_type=1, device=torch.device("cuda:1")
+        )
+
+    def set_stream(number, device, _):
+        state.stream, state.device = number, device
+
+    def exchange(device):
+        before, state.device = state.device, device
+        return before
+
+    monkeypatch.setattr(torch._C, "_cuda_setStream", set_stream, raising=False)
+    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    monkeypatch.setattr(_streams, "current", lambda _: stream(state.stream))
+    with _streams.using(stream(7)):
+        assert state.stream == 7
+    assert (state.device, state.stream) == (0, 0)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [[16, None], [20, None], [8, 12, None, 24], [None]], ids=str)
 def test_partitions_use_disjoint_sms_and_as_many_as_they_say(sizes):
@@ -133,6 +159,19 @@ def test_requests_of_120_and_22_sms():
             partition.split("cuda", [22])
         with partition.split("cuda", [12])[0] as second:
             assert (len(sms_of(first)), len(sms_of(second) - sms_of(first))) == (120, 12)
+
+
+@pytest.mark.gpu
+def test_later_splits_stay_disjoint_from_what_is_held():
+    if partition.available("cuda") != 132:
+        pytest.skip("needs a card of 132 SMs")
+    with partition.split("cuda", [16])[0] as first:
+        with pytest.raises(ValueError, match="two parts that the driver cannot join, of 104 and 12"):
+            partition.split("cuda", [116])
+        with partition.split("cuda", [None])[0] as second, partition.split("cuda", [None])[0] as third:
+            used = [sms_of(part) for part in (first, second, third)]
+    assert [len(each) for each in used] == [16, 104, 12]
+    assert len(set().union(*used)) == 132
 
 
 @pytest.mark.gpu

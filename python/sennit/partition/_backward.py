@@ -18,6 +18,9 @@ from sennit.partition._split import Partition, expect_partition
 
 # `module.compile()` keeps its result in the second, and calls that in place of the first.
 _ENTRIES = ("forward", "_compiled_call_impl")
+# A shallow copy would inherit calls that lead to the original and its weights. These make such copies:
+# the first for `copy.copy`, and the second for `nn.DataParallel`.
+_COPIERS = ("__getstate__", "_replicate_for_data_parallel")
 
 
 def route_backward(
@@ -38,7 +41,7 @@ def route_backward(
     others = devices - {partition.device, *([torch.device("cpu")] if partition.device in devices else [])}
     if others:
         raise ValueError(f"partition: expected one of {others.pop()}, where the module is, got {partition}")
-    if any(_routes_of(vars(module).get(entry)) for entry in _ENTRIES):
+    if _has_route(module):
         raise ValueError(f"module: this {type(module).__name__} already has a route, so remove that first")
 
     route = _Route(partition, Label(name, module), retile)
@@ -49,16 +52,35 @@ def route_backward(
     }
     # Not hooks: Dynamo does not notice those that come after it has compiled, and an interrupt skips them.
     vars(module).update(calls)
+    vars(module).update({name: functools.partial(_copy_without_route, module, name) for name in _COPIERS})
 
     def undo() -> None:
         route.partition = None  # in case something has wrapped the call since
-        for entry, call in calls.items():
-            if vars(module).get(entry) is call:
-                del vars(module)[entry]
-                if call.replaces:
-                    vars(module)[entry] = call.__wrapped__
+        if not _has_route(module):
+            _strip(vars(module))
 
     return Handle(undo)
+
+
+def _strip(attributes: dict[str, Any]) -> None:
+    """Takes a route out of a module's attributes."""
+    for name in _COPIERS:
+        attributes.pop(name, None)
+    for entry in _ENTRIES:
+        if isinstance(call := attributes.get(entry), _RoutedCall):
+            del attributes[entry]
+            if call.replaces:
+                attributes[entry] = call.__wrapped__
+
+
+def _copy_without_route(module: nn.Module, copier: str) -> object:
+    copied = getattr(type(module), copier)(module)
+    if isinstance(copied, dict):
+        copied = dict(copied)  # it may be the module's own
+        _strip(copied)
+    elif isinstance(copied, nn.Module):
+        _strip(vars(copied))
+    return copied
 
 
 @_dynamo.breaks_the_graph
@@ -88,6 +110,10 @@ class _RoutedCall:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or saved module has no route."""
         return functools.partial, (self.__wrapped__,)
+
+
+def _has_route(module: nn.Module) -> bool:
+    return any(_routes_of(vars(module).get(entry)) for entry in _ENTRIES)
 
 
 def _routes_of(call: object) -> bool:

@@ -78,7 +78,8 @@ def activate(stream: Stream) -> None:
         _native.check(_native.library().sennit_cpu_stream_override(ctypes.c_void_p(stream.stream_id), None))
         _cpu.current = stream
     else:
-        torch._C._cuda_setStream(stream.stream_id, stream.device_index, stream.device_type)
+        with torch.cuda.device(stream.device_index):  # setting a stream also makes its device the current one
+            torch._C._cuda_setStream(stream.stream_id, stream.device_index, stream.device_type)
 
 
 @contextlib.contextmanager
@@ -97,7 +98,10 @@ def wait(waiter: Any, stream: Stream) -> None:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def reserve(values: Iterable[object], stream: Any) -> None:
