@@ -117,11 +117,10 @@ def _group_for(parent: dist.ProcessGroup, partition: Partition) -> dist.ProcessG
             pg_options=options,
             use_local_synchronization=parent.size() < dist.get_world_size(),
         )
-        with _streams.using(
-            partition.stream
-        ):  # connects now, and not in the middle of a backward or a capture
+        # Connects now, and not in the middle of a backward or a capture. This is none of the step's work.
+        with _streams.using(partition._stream):
             dist.all_reduce(torch.zeros(1, device=partition.device), group=group)
-        partition.stream.synchronize()
+        partition._stream.synchronize()
         made[key] = group
     return made[key]
 

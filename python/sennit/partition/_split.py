@@ -27,7 +27,7 @@ class Partition:
     device: torch.device
     sm_count: int
     cluster_sm_count: int  # those that are not too scattered for a cluster of more than two blocks
-    stream: Any  # a torch.cuda.Stream, or a CpuStream
+    _stream: Any
 
     def __init__(self, device: torch.device, handle: ctypes.c_void_p) -> None:
         library = _native.library()
@@ -38,12 +38,20 @@ class Partition:
         pointer = stream.value or 0
         self.device = device
         self.sm_count, self.cluster_sm_count = sm_count.value, cluster_sm_count.value
-        self.stream = (
+        self._was_used = False
+        self._stream = (
             CpuStream(pointer) if device.type == "cpu" else torch.cuda.ExternalStream(pointer, device)
         )
         # Tied to the stream, which is all that some callers keep. PyTorch's streams take no weak reference.
-        self.stream._sennit_lease = lease = _Lease()
+        self._stream._sennit_lease = lease = _Lease()
         self._release = weakref.finalize(lease, library.sennit_partition_release, handle)
+
+    @property
+    def stream(self) -> Any:
+        """A `torch.cuda.Stream`, or a `CpuStream`."""
+        # All work comes this way, the user's own too, so `search` can tell that there was none.
+        self._was_used = True
+        return self._stream
 
     def release(self) -> None:
         """Lets later splits have the SMs. Work that is queued, and graphs that were captured, stay valid."""
@@ -80,7 +88,8 @@ def split(device: DeviceLike, sizes: Sequence[int | None]) -> list[Partition]:
     """Disjoint partitions of at least `sizes` SMs each, where one None takes all that are left.
 
     Sizes are rounded up to what the device grants, so read each partition's `sm_count`. They are disjoint
-    from those of earlier splits too. On the CPU they count cores.
+    from those of earlier splits too, but an NVIDIA card is best shared out in one call: see
+    docs/partition.md. On the CPU they count cores.
     """
     native = _ops.native_device(device)
     if not isinstance(sizes, Sequence) or isinstance(sizes, str):
