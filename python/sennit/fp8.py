@@ -81,7 +81,7 @@ def scaled_mm(
         bias: [N] in bf16, fp16 or fp32.
         scale_result: one fp32 value. It applies whatever the result's type.
         out_dtype: bf16 by default, or fp16, fp32, e4m3 or e5m2. A cast to FP8 saturates.
-        use_fast_accum: lets sums stay in the tensor cores' narrower accumulators for all of K.
+        use_fast_accum: changes nothing. Each 128 of K is added in fp32 either way.
         amax_out: one fp32 value, set to the result's largest magnitude before `scale_result`.
         out: the [M, N] tensor to fill, which may not overlap another argument.
         batch_invariant: gives a row the same bits whatever M is and wherever it sits. On Hopper that

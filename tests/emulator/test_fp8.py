@@ -14,6 +14,7 @@ from fp8.cases import (
     each_recipe,
     every_value,
     exact_case,
+    extreme_cases,
     l2_error,
     random_case,
 )
@@ -55,6 +56,12 @@ def test_every_product_kernel_exactly(card, recipe):
         exactly((17, 19, 131), (e5m2, e4m3), e4m3, scale_result=True),
         exactly((33, 8, 32), (e5m2, e5m2), torch.float16, bias=torch.float32),
     ]
+    card.check_each_kernel(PRODUCT, checks)
+
+
+def test_every_product_kernel_with_extreme_scales(card):
+    cases = list(extreme_cases("cpu", 5, 24, 144, card.fp8_types[:1] * 2))[::3]
+    checks = [functools.partial(assert_exact, case, values=values) for case, values in cases]
     card.check_each_kernel(PRODUCT, checks)
 
 

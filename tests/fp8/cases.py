@@ -151,18 +151,27 @@ def assert_exact(case, out_dtype=torch.float32, amax=False, values=None, device=
         assert amax_out.item() == (values.abs().max().item() if values.numel() else 0), what
 
 
-def random_case(device, recipe, m, n, k, types=(E4M3, E4M3), seed=0):
-    """Normal values, cast as a model would cast them. Their size varies by row and along K."""
+def random_case(device, recipe, m, n, k, types=(E4M3, E4M3), seed=0, draw=torch.randn):
+    """Random values, cast as a model would cast them. Their size varies by row and along K."""
     generator = torch.Generator(device).manual_seed(seed)
 
     def operand(rows, block, dtype):
         sizes = 0.5 + torch.rand(rows, blocks(k), device=device, generator=generator)
-        x = torch.randn(rows, k, device=device, generator=generator)
+        x = draw(rows, k, device=device, generator=generator)
         return fp8.quantize(x * sizes.repeat_interleave(128, 1)[:, :k], block, dtype=dtype)
 
     a, scale_a = operand(m, RECIPES[recipe][0], types[0])
     b, scale_b = operand(n, RECIPES[recipe][1], types[1])
     return Case(recipe, a, b.t(), scale_a, scale_b.t())
+
+
+def extreme_cases(device, m, n, k, types=(E4M3, E4M3)):
+    """Exact cases, and their answers. Their scales are the least and the largest, and cancel."""
+    for recipe in RECIPES:
+        case = exact_case(device, recipe, m, n, k, types, bias=torch.float32)
+        for exponent in (126, -126, 120, -120, 65):
+            up, down = 2.0**exponent, 2.0**-exponent
+            yield case.replace(scale_a=case.scale_a * up, scale_b=case.scale_b * down), case.values()
 
 
 def l2_error(got, expected):
@@ -181,7 +190,7 @@ def reference_cast(x, block, scale_format="f32", dtype=E4M3):
     padded[:rows, :columns] = x
     padded = padded.view(down, height, across, width)
     amax = torch.where(padded.isnan(), 0, padded.abs()).amax((1, 3))
-    stored = scale = (amax.clamp_min(1e-4).double() / torch.finfo(dtype).max).float()
+    stored = scale = (amax.clamp_min(2**-110).double() / torch.finfo(dtype).max).float()
     if scale_format == "ue8m0":
         fraction, exponent = torch.frexp(scale)
         biased = exponent - (fraction == 0.5).int() + 127

@@ -16,11 +16,19 @@ from .cases import (
     assert_exact,
     assert_same_bits,
     exact_case,
+    extreme_cases,
     l2_error,
     random_case,
 )
 from .kernels import CAST, PRODUCT, check_with, each_kernel
-from .test_product import BOUNDS, EDGE_TOKENS, FAST_BOUND, TYPE_PAIRS
+from .test_product import (
+    BOUNDS,
+    EDGE_TOKENS,
+    FAST_BOUND,
+    TYPE_PAIRS,
+    assert_accurate_on_one_sign,
+    positive_cases,
+)
 from .test_quantize import BLOCKS
 
 pytestmark = pytest.mark.gpu
@@ -77,6 +85,15 @@ def check_accurate_and_repeatable(case, values):
 @each_kernel(PRODUCT)
 def test_each_product_kernel_is_accurate_and_repeats_its_bits(kernel):
     checks = [functools.partial(check_accurate_and_repeatable, *entry) for entry in random_cases()]
+    check_with(PRODUCT, kernel, checks)
+
+
+@each_kernel(PRODUCT)
+def test_each_product_kernel_on_one_sign_and_with_extreme_scales(kernel):
+    cases = [case for recipe in RECIPES for case in positive_cases("cuda", recipe, 300, 8200, 16384)]
+    checks = [functools.partial(assert_accurate_on_one_sign, case) for case in cases]
+    for case, values in extreme_cases("cuda", 300, 264, 400):
+        checks.append(functools.partial(assert_exact, case, torch.bfloat16, values=values))
     check_with(PRODUCT, kernel, checks)
 
 

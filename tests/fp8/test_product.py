@@ -25,6 +25,7 @@ from .cases import (
     each_recipe,
     every_value,
     exact_case,
+    extreme_cases,
     l2_error,
     name_of,
     random_case,
@@ -34,16 +35,52 @@ TYPE_PAIRS = list(itertools.product(FP8_TYPES, repeat=2))
 EDGE_TOKENS = (1, 7, 8, 9, 16, 17, 33, 64, 65, 129, 257)
 BOUNDS = {torch.bfloat16: 2.5e-3, torch.float16: 5e-4, torch.float32: 3e-4, E4M3: 4e-2}
 FAST_BOUND = 5e-3
+ONE_SIGN_BOUNDS = BOUNDS | {torch.float16: 1e-3, torch.float32: 1e-3}
 BOTH = (False, True)
 
 
-def assert_accurate(case):
+def assert_accurate(case, bounds=BOUNDS):
     values = case.values()
-    for dtype, bound in BOUNDS.items():
+    for dtype, bound in bounds.items():
         scale = (E4M3_MAX / values.abs().max()).float() if dtype == E4M3 else None
         scaled = case.replace(scale_result=scale)
         assert l2_error(scaled.run(dtype), scaled.scaled(values)) <= bound, f"{case} to {dtype}"
     assert l2_error(case.run(use_fast_accum=True), values) <= FAST_BOUND, str(case)
+
+
+def positive_cases(device, recipe, *shape):
+    draws = (torch.rand, lambda *size, **where: torch.randn(*size, **where).abs())
+    return [random_case(device, recipe, *shape, draw=draw) for draw in draws]
+
+
+def assert_accurate_on_one_sign(case):
+    assert_accurate(case, ONE_SIGN_BOUNDS)
+
+
+@each_recipe
+def test_accuracy_on_data_of_one_sign(device, recipe):
+    for case in positive_cases(device, recipe, 32, 128, 16384):
+        assert_accurate_on_one_sign(case)
+
+
+@pytest.mark.parametrize("exponent", [127, -127])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu], ids=name_of)
+def test_scales_that_cancel_in_either_order(device, dtype, exponent):
+    ones = torch.ones(128, 128, device=device).to(E4M3)
+    scales = (torch.tensor(2.0**power).to(dtype).to(device) for power in (exponent, -exponent))
+    assert fp8.scaled_mm(ones, ones.t(), *scales, out_dtype=torch.float32).eq(128).all()
+
+
+def test_extreme_scales_in_each_recipe(device):
+    for case, values in extreme_cases(device, 19, 140, 272):
+        assert_exact(case, amax=True, values=values)
+
+
+def test_a_row_with_an_extreme_scale_changes_no_other_rows_bits(device):
+    case = random_case(device, "row", 40, 136, 256)
+    scale_a = case.scale_a.clone()
+    scale_a[0] = 1e-35
+    assert_same_bits(case.replace(scale_a=scale_a).run(torch.float32)[1:], case.run(torch.float32)[1:])
 
 
 @each_recipe

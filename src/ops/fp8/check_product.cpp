@@ -125,7 +125,7 @@ class Checker {
     if (is_single(scale_a_) || scale_a_->shape().size() == 2) {  // any other fits no recipe
       shared_.scale_a = locate_scale(scale_a_, footprint_);
     }
-    shared_.fast_accum = flag("use_fast_accum", args.use_fast_accum);
+    flag("use_fast_accum", args.use_fast_accum);  // a permission that no kernel takes up
     shared_.batch_invariant = flag("batch_invariant", args.batch_invariant);
   }
 

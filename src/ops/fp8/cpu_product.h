@@ -115,18 +115,19 @@ class Patch {
   }
 
   [[nodiscard]] uint32_t finish() const {
-    const bool scaled = p_.recipe == Recipe::kBlock;
+    const bool by_block = p_.recipe == Recipe::kBlock;
     float scale_b[kPatchColumns]{};
     float bias[kPatchColumns]{};
-    for (int c = 0; c < columns_; ++c) scale_b[c] = scaled ? 1.0F : scale_at(p_.scale_b, 0, column_ + c);
+    for (int c = 0; c < columns_; ++c) scale_b[c] = by_block ? 1.0F : scale_at(p_.scale_b, 0, column_ + c);
     if (p_.bias != nullptr) load_bias(bias);
     uint32_t amax = 0;  // as bits, magnitudes keep their order and a NaN is the largest
     for (int r = 0; r < rows_; ++r) {
       float* values = scratch_.sums[r];
-      const float scale_a = scaled ? 1.0F : scale_at(p_.scale_a, row_ + r, 0);
+      const RowScale scale_a(by_block ? 1.0F : scale_at(p_.scale_a, row_ + r, 0));
       for (int c = 0; c < columns_; c += kLanes) {
-        Isa::store(values + c, Isa::multiply_add(Isa::load(values + c) * scale_a, Isa::load(scale_b + c),
-                                                 Isa::load(bias + c)));
+        Isa::store(values + c,
+                   Isa::multiply_add(Isa::load(values + c) * scale_a.now,
+                                     Isa::load(scale_b + c) * scale_a.later, Isa::load(bias + c)));
       }
       if (p_.amax != nullptr) {
         for (int c = 0; c < columns_; ++c) amax = std::max(amax, bits_as<uint32_t>(std::abs(values[c])));

@@ -53,8 +53,27 @@ enum class Recipe : int32_t {
   kBlock,   // scale_a.at(m, k / 128) and scale_b.at(k / 128, n / 128); both are given
 };
 
-// value = fma(sum * scale_a, scale_b, bias), where the block recipe's scales are already in the sum.
-// amax is the largest |value|, or NaN if one is. out = cast(value * scale_result), saturating for FP8.
+// A sum of FP8 products lies between 2^-34 and 2^62, so only a scale above 2^64 or under 2^-64 can take it
+// out of fp32's range. That much of such a scale is put off, to meet scale_b first.
+struct RowScale {
+  float now;
+  float later;
+
+  SENNIT_INLINE explicit RowScale(float scale) {
+    const uint32_t magnitude = bits_as<uint32_t>(scale) << 1U;
+    const bool huge = magnitude > bits_as<uint32_t>(0x1p64F) << 1U;
+    const bool tiny = magnitude < bits_as<uint32_t>(0x1p-64F) << 1U;
+    now = scale * (huge ? 0x1p-64F : tiny ? 0x1p64F : 1);
+    later = huge ? 0x1p64F : tiny ? 0x1p-64F : 1;
+  }
+
+  [[nodiscard]] SENNIT_INLINE float apply(float sum, float scale_b, float bias) const {
+    return __builtin_fmaf(sum * now, scale_b * later, bias);
+  }
+};
+
+// value = RowScale(scale_a).apply(sum, scale_b, bias), where the block recipe's scales are already in the
+// sum. amax is the largest |value|, or NaN if one is. out = cast(value * scale_result), saturating for FP8.
 struct ProductParams {
   const uint8_t* a;  // element (m, k) is at m * a_stride + k
   const uint8_t* b;  // element (k, n) is at n * b_stride + k
@@ -74,7 +93,6 @@ struct ProductParams {
   Type bias_type;  // bf16, fp16 or fp32
   Type out_type;   // any of those
   Recipe recipe;
-  int32_t fast_accum;
   int32_t batch_invariant;  // a row's bits must not depend on m
 };
 

@@ -78,7 +78,8 @@ class ColumnTerms {
   }
 
   [[nodiscard]] SENNIT_DEVICE float4 apply(float4 sums, float row_scale) const {
-    const auto value = [&](float sum, int i) { return fmaf(sum * row_scale, scales_[i], biases_[i]); };
+    const RowScale scale(row_scale);
+    const auto value = [&](float sum, int i) { return scale.apply(sum, scales_[i], biases_[i]); };
     return {value(sums.x, 0), value(sums.y, 1), value(sums.z, 2), value(sums.w, 3)};
   }
 

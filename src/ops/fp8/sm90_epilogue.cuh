@@ -34,18 +34,33 @@ class Epilogue {
   SENNIT_DEVICE void apply_terms(Sums& sums) {
     const Terms& terms = shared_.terms[terms_ring_.index];
     gpu::barrier_wait(shared_.terms_full[terms_ring_.index], terms_ring_.parity);
+    bool puts_off = false;
+    for_each_value(terms, sums, [&](float, float scale, float2) { puts_off |= RowScale(scale).later != 1; });
+    if (gpu::lanes_any(puts_off)) {
+      for_each_value(terms, sums, [](float& sum, float scale, float2 weight) {
+        sum = RowScale(scale).apply(sum, weight.x, weight.y);
+      });
+    } else {  // the same bits, with a product fewer
+      for_each_value(terms, sums, [](float& sum, float scale, float2 weight) {
+        sum = fmaf(sum * scale, weight.x, weight.y);
+      });
+    }
+    gpu::barrier_arrive(shared_.terms_empty[terms_ring_.index]);
+    terms_ring_.advance();
+  }
+
+  // Calls use(sum, its token's scale, its weight's terms).
+  template <class Use>
+  SENNIT_DEVICE void for_each_value(const Terms& terms, Sums& sums, Use use) const {
     SENNIT_UNROLL
     for (int i = 0; i < kValues; ++i) {
       SENNIT_UNROLL
       for (int wave = 0; wave < kWaves; ++wave) {
         const int row = row_of(warp_, wave, i);
-        const float2 weight = terms.weights[kSwapped ? row : column_of(i)];
-        sums[wave][i] =
-            fmaf(sums[wave][i] * terms.token_scales[kSwapped ? column_of(i) : row], weight.x, weight.y);
+        use(sums[wave][i], terms.token_scales[kSwapped ? column_of(i) : row],
+            terms.weights[kSwapped ? row : column_of(i)]);
       }
     }
-    gpu::barrier_arrive(shared_.terms_empty[terms_ring_.index]);
-    terms_ring_.advance();
   }
 
   // 16-bit output with nothing else to do: the stores drain while the next tile is multiplied.

@@ -51,10 +51,7 @@ class Mainloop {
     for (int i = 0; i < kWaves * kValues; ++i) sums[i / kValues][i % kValues] = 0;
     const bool rows_e4m3 = (kSwapped ? p_.b_type : p_.a_type) == Type::kE4m3;
     const bool columns_e4m3 = (kSwapped ? p_.a_type : p_.b_type) == Type::kE4m3;
-    if (rows_e4m3 && columns_e4m3) {
-      if (p_.fast_accum != 0 && p_.recipe != Recipe::kBlock) return accumulate_in_place(sums);
-      return promote_each_step<Type::kE4m3, Type::kE4m3>(sums);
-    }
+    if (rows_e4m3 && columns_e4m3) return promote_each_step<Type::kE4m3, Type::kE4m3>(sums);
     if (rows_e4m3) return promote_each_step<Type::kE4m3, Type::kE5m2>(sums);
     if (columns_e4m3) return promote_each_step<Type::kE5m2, Type::kE4m3>(sums);
     promote_each_step<Type::kE5m2, Type::kE5m2>(sums);
@@ -144,7 +141,8 @@ class Mainloop {
     gpu::pin(sums[wave]);
   }
 
-  // The tensor cores keep only about 14 bits of an FP8 sum, so each step's is added up in fp32.
+  // The tensor cores keep only about 14 bits of an FP8 sum, so each step's is added up in fp32. They
+  // truncate, and on data of one sign a longer run would lose up to a third of the sum.
   template <Type kRows, Type kColumns>
   SENNIT_DEVICE void promote_each_step(Sums& sums) {
     // The rarer types do without the longer code.
@@ -209,27 +207,6 @@ class Mainloop {
         promote(part, factors, wave, sums);
       }
     }
-  }
-
-  SENNIT_DEVICE void accumulate_in_place(Sums& sums) {
-    uint32_t previous = 0;
-    SENNIT_UNROLL
-    for (auto& wave : sums) gpu::pin(wave);
-    SENNIT_NO_UNROLL
-    for (int step = 0; step < steps_; ++step, ring_.advance()) {
-      gpu::barrier_wait(shared_.full[ring_.index], ring_.parity);
-      gpu::wgmma_begin();
-      SENNIT_UNROLL
-      for (int wave = 0; wave < kWaves; ++wave) multiply<Type::kE4m3, Type::kE4m3>(sums[wave], wave, true);
-      gpu::wgmma_commit();
-      gpu::wgmma_wait<1>();
-      if (step > 0) release(previous);
-      previous = ring_.index;
-    }
-    gpu::wgmma_wait<0>();
-    SENNIT_UNROLL
-    for (auto& wave : sums) gpu::pin(wave);
-    release(previous);
   }
 
   const ProductParams& p_;
