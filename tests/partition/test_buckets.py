@@ -229,7 +229,7 @@ def select_differently(device, parts):
 
     ddp = make_ddp(device, process_group=dist.new_group())
     if rank == 0:
-        with pytest.raises(RuntimeError, match=r"after 0\.2 s rank 1 had not"):
+        with pytest.raises(RuntimeError, match=r"rank 1 did not arrive .* 0\.2 s.* route_buckets"):
             partition.route_buckets(ddp, parts[0], 0, timeout=0.2)
     still_trains(ddp)
 

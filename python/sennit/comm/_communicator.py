@@ -12,11 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sennit import _mhc_ops, _native, _ops, mhc
+from sennit._rendezvous import Rendezvous
 from sennit.comm import _fallback, _setup
 from sennit.comm import _ops as ops
 from sennit.comm._peers import MOST_RANKS, Peers
 from sennit.comm._registry import Registry
-from sennit.comm._rendezvous import Rendezvous
 from sennit.comm._resources import Resources, free_retired
 
 Route = Literal["direct", "distributed"]
@@ -69,7 +69,8 @@ class Communicator:
         where = _torch_device(device)
         _check_settings(max_bytes, _LOCAL_TIMEOUT if timeout is None else timeout)
         group = _process_group(group)
-        rendezvous = Rendezvous(group, _timeout_of(group, where) if timeout is None else timeout)
+        timeout = _timeout_of(group, where) if timeout is None else timeout
+        rendezvous = Rendezvous(group, timeout, "Communicator", "This communicator refuses further calls")
         self._begin(rendezvous.rank, rendezvous.world_size, where, max_bytes, rendezvous)
         try:
             self.fallback_reason = _setup.connect(rendezvous, where, max_bytes, self._resources)

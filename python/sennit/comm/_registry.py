@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sennit._rendezvous import Rendezvous
 from sennit.comm._peers import Peers, UnsupportedError
-from sennit.comm._rendezvous import Rendezvous
 
 _MAP_FIXED = 0x10
 

@@ -3,9 +3,9 @@
 import os
 import threading
 
+from sennit._rendezvous import Rendezvous
 from sennit.comm._peers import Peers
 from sennit.comm._registry import Registry
-from sennit.comm._rendezvous import Rendezvous
 
 _retired: list["Resources"] = []
 _freeing = threading.Lock()

@@ -3,8 +3,8 @@
 import torch
 
 from sennit import _ops
+from sennit._rendezvous import Rendezvous
 from sennit.comm._peers import MOST_RANKS, Peers, UnsupportedError
-from sennit.comm._rendezvous import Rendezvous
 from sennit.comm._resources import Resources
 
 

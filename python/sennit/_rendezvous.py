@@ -17,7 +17,6 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 _GAVE_UP = "gave up"
-_REFUSES = "This communicator refuses further calls"
 _GREETINGS = "greetings"
 _BUSY_SECONDS, _LONGEST_NAP = 0.002, 0.1
 
@@ -37,7 +36,10 @@ def _poll(ready: Callable[[], object], seconds: float) -> bool:
 
 
 class Rendezvous:
-    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+    """All ranks make it together, with the same `purpose`. A failure's message ends with `consequence`."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float, purpose: str, consequence: str) -> None:
+        self._consequence = consequence
         self.rank = group.rank()
         self.world_size = group.size()
         self.timeout = timeout
@@ -48,7 +50,7 @@ class Rendezvous:
             try:
                 self._namespace = self._greet()
                 _namespaces.add(self._namespace)
-                self.exchange("Communicator")  # all have read the greetings
+                self.exchange(purpose)  # all have read the greetings
             finally:
                 self._store(_GREETINGS).delete_key(str(self.rank))
             if self.rank == 0:
@@ -61,7 +63,7 @@ class Rendezvous:
             raise RuntimeError(self.failure)
 
     def fail(self, reason: str) -> RuntimeError:
-        self.failure = self.failure or f"{reason}. {_REFUSES}"
+        self.failure = self.failure or f"{reason}. {self._consequence}"
         return RuntimeError(self.failure)
 
     def exchange(self, call: str, value: object = None) -> list[Any]:
