@@ -82,6 +82,17 @@ void agree(Stack& stack) {
   check(sennit_comm_agree(comm, narrow("op", op), &args));
 }
 
+void spoil(Stack& stack) {
+  const auto tensor = stack.take<Tensor>();
+  const auto comm = static_cast<sennit_comm>(stack.take<int64_t>());
+  const DLTensor out = view_of("out", tensor, true, Types::kAny);
+  DeviceScope scope(out.device);
+  sennit::comm::Args args;
+  args.stream = scope.stream();
+  args.out = &out;
+  check(sennit_comm_spoil(comm, &args));
+}
+
 struct Definition {
   const char* name;
   const char* signature;
@@ -99,6 +110,7 @@ constexpr std::array kDefinitions = std::to_array<Definition>({
     {"sennit_comm_reduce_scatter", kSplit, boxed<collective<SENNIT_COMM_REDUCE_SCATTER>>},
     {"sennit_comm_reduce_scatter_out", kSplitOut, boxed<collective_out<SENNIT_COMM_REDUCE_SCATTER>>},
     {"sennit_comm_agree", "(Tensor x, int comm, int dim, int op) -> ()", boxed<agree>},
+    {"sennit_comm_spoil", "(Tensor(a!) out, int comm) -> ()", boxed<spoil>},
 });
 
 }  // namespace

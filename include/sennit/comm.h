@@ -125,6 +125,10 @@ enum {
  * call itself would, and moves no data. `op` is one of the above, and args->out is not used. */
 SENNIT_API sennit_status sennit_comm_agree(sennit_comm comm, int32_t op, const sennit_comm_args* args);
 
+/* After that library's call: fills args->out with 0xFF bytes if the communicator has failed by then. A graph
+ * needs it, since a replay runs that call whatever the comparison found. args->x is not used. */
+SENNIT_API sennit_status sennit_comm_spoil(sennit_comm comm, const sennit_comm_args* args);
+
 #ifdef __cplusplus
 }
 #endif

@@ -26,6 +26,7 @@ const pack::Catalog& catalog() {
       comm::describe(Op::kCommReduceScatter),
       comm::describe(Op::kCommAgree),
       comm::describe(Op::kCommSkip),
+      comm::describe(Op::kCommSpoil),
       comm::describe(Op::kCommProbe),
       comm::describe(Op::kCommPostPre),
   };

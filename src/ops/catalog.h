@@ -22,6 +22,7 @@ enum class Op : size_t {
   kCommReduceScatter,
   kCommAgree,
   kCommSkip,
+  kCommSpoil,
   kCommProbe,
   kCommPostPre
 };

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import sennit
-from sennit.comm import Communicator, _resources
+from sennit.comm import Communicator
 
 from .groups import Group, capture
 from .processes import spawn
@@ -121,7 +121,7 @@ def close_in_turn(device):
     del x
     if comm.rank == 0:
         comm.__exit__(KeyError, KeyError(), None)
-    for step in (comm.close, _resources.free_retired):
+    for step in (comm.close, lambda: Communicator.local([device])[0].close()):
         dist.barrier()
         held.append(storage() is not None)
         dist.barrier()

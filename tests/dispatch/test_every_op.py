@@ -85,14 +85,14 @@ def test_lazy_outputs_all_get_their_values_or_are_refused(op):
 @each_op
 def test_vmap_gives_each_entry_its_call(op):
     call = Call(op)
-    places = [call.read[0], *call.written]
+    places = [*call.read[:1], *call.written]
     batches = [torch.arange(30.0).view(5, 2, 3) for _ in places]
     outputs = torch.vmap(lambda *given: (*call.run(dict(zip(places, given, strict=True))), given[0]))(
         *batches
     )
     assert all(output.shape == (5, 2, 3) for output in outputs)
     assert torch.equal(call.seen[places[0]], batches[0][-1])
-    assert all(batch.eq(2).all() for batch in batches[1:])
-    if call.written:
+    assert all(batch.eq(2).all() for batch in batches[len(call.read[:1]) :])
+    if call.written and call.read:
         with pytest.raises(RuntimeError, match="expected it to be batched"):
             torch.vmap(lambda x: call.run({places[0]: x}))(batches[0])

@@ -153,3 +153,16 @@ def test_ranks_compare_a_call_that_moves_no_data(card, make_group):
     group.run(lambda c: agree(torch.ones(8), c._peers.id, 0, 0))
     assert card.launched == card.kernels_of("comm.agree") * 2
     assert_errors(group.attempt(lambda c: agree(torch.ones(8 + c.rank), c._peers.id, 0, 0)), "ranks disagree")
+
+
+def test_another_librarys_output_is_spoilt_after_a_failure_alone(make_group):
+    group, out = make_group(2), torch.ones(9000)
+
+    def spoil(comm):
+        torch.ops.sennit.sennit_comm_spoil(out[1:-1], comm._peers.id)
+
+    group.run(spoil)
+    assert out.eq(1).all()
+    assert_errors(group.attempt(lambda c: c.all_reduce(torch.ones(1 + c.rank))), "ranks disagree")
+    group.attempt(spoil)
+    assert out.isnan().tolist() == [False, *[True] * 8998, False]

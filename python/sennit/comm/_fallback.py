@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sennit import _dispatch, _ops, _schema
+from sennit._rendezvous import Rendezvous
 from sennit.comm import _ops as ops
 from sennit.comm._peers import Peers
-from sennit.comm._rendezvous import Rendezvous
 from sennit.comm._replay_guard import ReplayGuard
 
 _by_key: "weakref.WeakValueDictionary[int, Fallback]" = weakref.WeakValueDictionary()
@@ -61,8 +61,6 @@ class Fallback:
                 self._all_reduce(x, out)
         except RuntimeError as error:
             raise self._rendezvous.fail(f"{ops.NAMES[op]} failed in torch.distributed ({error})") from error
-        if self.guard is not None:
-            self.guard.spoil(out)
         return out
 
     def _agree(self, op: int, x: Tensor, dim: int) -> None:
@@ -70,7 +68,7 @@ class Fallback:
             _ops.call(ops.AGREE, (x, self._peers.id, dim, op))
             # NCCL would wait for a rank that took the other route, so learn the verdict first.
             # A capture runs nothing, and there the hosts compare their calls.
-            if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            if not _is_captured(x):
                 if x.is_cuda:
                     torch.cuda.current_stream(x.device).synchronize()
                 self._peers.check()
@@ -79,15 +77,20 @@ class Fallback:
         if op in (ops.ALL_GATHER, ops.REDUCE_SCATTER):
             call += f" along dimension {dim % x.dim()}"
         skipped = f" after {self._skipped} empty or refused calls" if self._skipped else ""
-        captured = " in a capture" if x.is_cuda and torch.cuda.is_current_stream_capturing() else ""
+        captured = " in a capture" if _is_captured(x) else ""
         self._rendezvous.exchange(call + skipped + captured)
         self._skipped = 0
         if self.guard is not None:
             self.guard.compare(call, self._group)
 
-    def _finish(self, work: dist.Work | None) -> None:
+    def _finish(self, work: dist.Work | None, result: Tensor) -> None:
+        """A replay runs the collective whatever the comparison found. `result` is contiguous."""
         if work is not None:
             work.wait(timedelta(seconds=self._rendezvous.timeout))
+        if self.guard is not None:
+            self.guard.spoil(result)
+        elif self._peers is not None and _is_captured(result):
+            _ops.call(ops.SPOIL, (result, self._peers.id))
 
     @property
     def _blocks(self) -> bool:
@@ -96,23 +99,31 @@ class Fallback:
 
     def _all_reduce(self, x: Tensor, out: Tensor) -> None:
         total = out.copy_(x) if out.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
-        self._finish(dist.all_reduce(total, group=self._group, async_op=self._blocks))
+        self._finish(dist.all_reduce(total, group=self._group, async_op=self._blocks), total)
         out.copy_(total)
 
     def _all_gather(self, x: Tensor, dim: int, out: Tensor) -> None:
         parts = out.unflatten(dim, (self._rendezvous.world_size, -1)).movedim(dim, 0)
         dense = parts if parts.is_contiguous() else x.new_empty(parts.shape)
         joined, own = (_flat(tensor).view(torch.uint8) for tensor in (dense, x))
-        self._finish(dist.all_gather_into_tensor(joined, own, self._group, self._blocks))
+        self._finish(dist.all_gather_into_tensor(joined, own, self._group, self._blocks), joined)
         parts.copy_(dense)
 
     def _reduce_scatter(self, x: Tensor, dim: int, out: Tensor) -> None:
         parts = x.unflatten(dim, (self._rendezvous.world_size, -1)).movedim(dim, 0)
         dense = out if out.is_contiguous() else x.new_empty(out.shape)
-        self._finish(
-            dist.reduce_scatter_tensor(_flat(dense), _flat(parts), group=self._group, async_op=self._blocks)
+        work = dist.reduce_scatter_tensor(
+            _flat(dense), _flat(parts), group=self._group, async_op=self._blocks
         )
+        self._finish(work, dense)
         out.copy_(dense)
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    if not tensor.is_cuda:
+        return False
+    with torch.cuda.device(tensor.device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ NAMES = ("all_reduce", "all_gather", "reduce_scatter", "post_pre")
 OPS: list[_ops.Op] = [getattr(torch.ops.sennit, f"sennit_comm_{name}").default for name in NAMES]
 OUT_OPS: list[_ops.Op] = [getattr(torch.ops.sennit, f"sennit_comm_{name}_out").default for name in NAMES]
 AGREE: _ops.Op = torch.ops.sennit.sennit_comm_agree.default
+SPOIL: _ops.Op = torch.ops.sennit.sennit_comm_spoil.default
 
 
 def output_shape(op: int, x: Tensor, dim: int, world_size: int) -> list[int]:

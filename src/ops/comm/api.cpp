@@ -110,3 +110,7 @@ sennit_status sennit_comm_agree(sennit_comm comm, int32_t op, const sennit_comm_
     own.agree(static_cast<Collective>(op), comm::read_args(args));
   });
 }
+
+sennit_status sennit_comm_spoil(sennit_comm comm, const sennit_comm_args* args) {
+  return comm::with(comm, [=](Communicator& own) { own.spoil(comm::read_args(args)); });
+}

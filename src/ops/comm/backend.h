@@ -36,6 +36,9 @@ class Backend {
   virtual void skip(void* stream) = 0;
   virtual void skip_unordered() = 0;
 
+  // Fills `out` with NaNs if the communicator has failed by then.
+  virtual void spoil(void* stream, std::span<uint8_t> out) = 0;
+
   // Whether a graph holds one of its calls, and whether another has yet to finish.
   [[nodiscard]] virtual bool is_captured() const = 0;
   virtual bool is_running() = 0;

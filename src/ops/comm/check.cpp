@@ -49,12 +49,15 @@ Shards split(void* data, uint32_t shard_bytes, uint32_t rows, int world) {
   return {static_cast<uint8_t*>(data), shard_bytes, row_bytes, row_bytes, uint64_t{row_bytes} * world};
 }
 
+void check_device(const Argument& tensor, const sennit_comm_config& config) {
+  if (bits_as<int64_t>(tensor.device()) == bits_as<int64_t>(config.device)) return;
+  fail(SENNIT_INVALID_VALUE, "{}: expected it on {}, where the communicator is, got {}", tensor.name(),
+       device_name(config.device), device_name(tensor.device()));
+}
+
 Call describe(Collective collective, const DLTensor* tensor, size_t dim, const sennit_comm_config& config) {
   const Argument x("x", tensor);
-  if (bits_as<int64_t>(x.device()) != bits_as<int64_t>(config.device)) {
-    fail(SENNIT_INVALID_VALUE, "x: expected it on {}, where the communicator is, got {}",
-         device_name(config.device), device_name(x.device()));
-  }
+  check_device(x, config);
   Call call{};
   call.type = check_type(collective, x, tensor->dtype);
   call.signature.collective = collective;
@@ -106,6 +109,14 @@ Call check_call(Collective collective, const sennit_comm_args& args, const senni
   call.out =
       collective == Collective::kAllGather ? split(written, shard, rows, world) : whole(written, shard);
   return call;
+}
+
+std::span<uint8_t> check_output(const sennit_comm_args& args, const sennit_comm_config& config) {
+  const Argument out("out", args.out);
+  check_device(out, config);
+  Footprint footprint(out, out.elements() == 0);
+  return {static_cast<uint8_t*>(footprint.write(out)),
+          static_cast<size_t>(out.elements() * out.element_bytes())};
 }
 
 Call check_boundary_call(const sennit_mhc_args& args, const mhc::Params& boundary,

@@ -23,6 +23,9 @@ struct Call {
 Call check_call(Collective collective, const sennit_comm_args& args, const sennit_comm_config& config,
                 bool move_data);
 
+// The bytes of args.out, which may be of any type.
+std::span<uint8_t> check_output(const sennit_comm_args& args, const sennit_comm_config& config);
+
 // The all-reduce of a boundary's x, which `boundary` has checked. It has no output yet.
 Call check_boundary_call(const sennit_mhc_args& args, const mhc::Params& boundary,
                          const sennit_comm_config& config);

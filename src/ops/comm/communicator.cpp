@@ -205,6 +205,13 @@ void Communicator::agree(Collective collective, const sennit_comm_args& args) {
   take_turn(call, [&] { backend_->run(call); });
 }
 
+void Communicator::spoil(const sennit_comm_args& args) {
+  const std::span<uint8_t> out = check_output(args, config_);
+  const Exclusive exclusive(*this);
+  expect_connected();
+  if (!out.empty()) backend_->spoil(args.stream, out);
+}
+
 void Communicator::post_pre(const sennit_mhc_args& args) {
   mhc::CheckedCall boundary(Op::kMhcPostPre, args);
   Call call = check_boundary_call(args, boundary.params(), config_);

@@ -31,6 +31,7 @@ class Communicator {
   void skip(std::optional<void*> stream);
   void run(Collective collective, const sennit_comm_args& args);
   void agree(Collective collective, const sennit_comm_args& args);
+  void spoil(const sennit_comm_args& args);
   void post_pre(const sennit_mhc_args& args);
 
  private:

@@ -1,4 +1,4 @@
-// The kernels that move no tensor and wait for no peer.
+// The kernels around the collectives, none of which waits for a peer.
 #include "gpu/peer.cuh"
 #include "ops/comm/params.h"
 
@@ -6,6 +6,13 @@ namespace sennit::comm {
 
 extern "C" __global__ void __launch_bounds__(kHeaderLanes) comm_skip(const SkipParams p) {
   if (threadIdx.x == 0) gpu::add(p.window->skipped, p.calls);
+}
+
+extern "C" __global__ void __launch_bounds__(kHeaderLanes) comm_spoil(const SpoilParams p) {
+  if (gpu::load_system(p.window->fault) == 0) return;
+  SENNIT_NO_UNROLL
+  for (uint64_t i = blockIdx.x * kHeaderLanes + threadIdx.x; i < p.bytes; i += gridDim.x * kHeaderLanes)
+    p.data[i] = 0xFF;
 }
 
 // A driver may grant peer access over a link that carries nothing, as under some IOMMU and ACS settings. So a

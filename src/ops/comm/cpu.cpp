@@ -61,6 +61,9 @@ class CpuBackend final : public Backend {
 
   void skip(void* /*stream*/) override { ++skipped_; }
   void skip_unordered() override { ++skipped_; }
+  void spoil(void* /*stream*/, std::span<uint8_t> out) override {
+    if (!healthy()) std::ranges::fill(out, 0xFF);
+  }
   [[nodiscard]] bool is_captured() const override { return false; }
   bool is_running() override { return false; }
   Report& report() override { return report_; }
@@ -100,13 +103,13 @@ class CpuBackend final : public Backend {
     Inputs inputs{};
     if (!meet(2 * epoch_ - 1) || !verify(ours) || !locate(call.x.data, inputs)) return false;
     if (algorithm == Algorithm::kElsewhere) return true;
-    if (algorithm == Algorithm::kPullTwoShot) return sum_in_two_shots(call, inputs) || spoil(call);
+    if (algorithm == Algorithm::kPullTwoShot) return sum_in_two_shots(call, inputs) || spoil_output(call);
     call.signature.collective == Collective::kAllGather ? gather(call, inputs) : sum_shard(call, inputs);
-    return !any_input_is_lent() || meet(2 * epoch_) || spoil(call);
+    return !any_input_is_lent() || meet(2 * epoch_) || spoil_output(call);
   }
 
   // What was read from a peer that has failed cannot be trusted.
-  [[nodiscard]] bool spoil(const Call& call) const {
+  [[nodiscard]] bool spoil_output(const Call& call) const {
     std::memset(call.out.data, 0xFF, size_t{call.out.bytes} * (call.out.step == 0 ? 1 : world_));
     return false;
   }

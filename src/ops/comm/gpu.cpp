@@ -92,6 +92,13 @@ class GpuBackend final : public Backend {
     sharing_->write(&channel_.windows[channel_.rank]->fault, std::as_bytes(std::span(&word, 1)));
   }
 
+  void spoil(void* stream, std::span<uint8_t> out) override {
+    constexpr unsigned kBlocks = 256;
+    const SpoilParams p{channel_.windows[channel_.rank], out.data(), out.size()};
+    const pack::LoadedKernel kernel = dispatch(Op::kCommSpoil, shape_of(channel_.world, 1));
+    in_order(stream, [&] { gpu_.launch(control_launch(kernel, stream, &p, kBlocks)); });
+  }
+
   [[nodiscard]] bool is_captured() const override { return sharing_->is_captured(); }
   bool is_running() override { return sharing_->is_running(); }
 
@@ -140,7 +147,7 @@ class GpuBackend final : public Backend {
   // Loading or allocating can wait for the device, where a peer in this process may be waiting for us.
   void prepare() {
     for (const Op op : {Op::kCommAllReduce, Op::kCommAllGather, Op::kCommReduceScatter, Op::kCommAgree,
-                        Op::kCommPostPre, Op::kCommSkip, Op::kCommProbe, Op::kMhcPostPre}) {
+                        Op::kCommPostPre, Op::kCommSkip, Op::kCommSpoil, Op::kCommProbe, Op::kMhcPostPre}) {
       for (const pack::LoadedKernel& kernel : pack::load_all(catalog(), static_cast<size_t>(op), gpu_)) {
         sharing_->preload(kernel.handle);
       }
@@ -196,7 +203,7 @@ class GpuBackend final : public Backend {
 
   void launch_skip(void* stream, uint64_t calls) {
     const SkipParams p{channel_.windows[channel_.rank], calls};
-    gpu_.launch(lone_block(dispatch(Op::kCommSkip, shape_of(channel_.world, 1)), stream, &p));
+    gpu_.launch(control_launch(dispatch(Op::kCommSkip, shape_of(channel_.world, 1)), stream, &p));
   }
 
   void launch_collective(const pack::LoadedKernel& kernel, const Call& call) {

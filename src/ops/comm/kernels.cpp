@@ -71,15 +71,18 @@ KernelSpec for_any_size(const char* name, const char* source, Algorithm algorith
           .rule = "any size"};
 }
 
+KernelSpec control(const char* name) {
+  KernelSpec kernel = for_any_size(name, "ops/comm/control.cu", Algorithm::kElsewhere);
+  kernel.threads = kHeaderLanes;
+  return kernel;
+}
+
 std::vector<KernelSpec> kernels_of(Op op) {
   constexpr const char* kPull = "ops/comm/pull.cu";
   if (op == Op::kCommAgree) return {for_any_size("comm_agree", "ops/comm/push.cu", Algorithm::kElsewhere)};
-  if (op == Op::kCommSkip || op == Op::kCommProbe) {
-    KernelSpec kernel = for_any_size(op == Op::kCommSkip ? "comm_skip" : "comm_probe", "ops/comm/control.cu",
-                                     Algorithm::kElsewhere);
-    kernel.threads = kHeaderLanes;
-    return {kernel};
-  }
+  if (op == Op::kCommSkip) return {control("comm_skip")};
+  if (op == Op::kCommSpoil) return {control("comm_spoil")};
+  if (op == Op::kCommProbe) return {control("comm_probe")};
   if (op == Op::kCommAllGather) {
     return {push_one_shot<false>("comm_all_gather_push"),
             for_any_size("comm_all_gather_pull", kPull, Algorithm::kPullOneShot)};
@@ -148,8 +151,8 @@ pack::OpSpec describe_fused() {
 }
 
 pack::OpSpec describe_plain(Op op) {
-  constexpr std::array kNames{"comm.all_reduce", "comm.all_gather", "comm.reduce_scatter",
-                              "comm.agree",      "comm.skip",       "comm.probe"};
+  constexpr std::array kNames{"comm.all_reduce", "comm.all_gather", "comm.reduce_scatter", "comm.agree",
+                              "comm.skip",       "comm.spoil",      "comm.probe"};
   pack::OpSpec spec{.name = kNames.at(static_cast<size_t>(op) - static_cast<size_t>(Op::kCommAllReduce)),
                     .dimensions = {{.name = "ranks", .most = kMaxRanks},
                                    {.name = "bytes", .most = SENNIT_COMM_MAX_BYTES, .batch = true}},

@@ -24,11 +24,12 @@ inline pack::Shape fused_shape_of(Type type, int64_t streams, int64_t hidden, in
 }
 
 // For the kernels of control.cu, which start when the previous kernel has finished.
-inline device::Launch lone_block(const pack::LoadedKernel& kernel, void* stream, device::Argument params) {
+inline device::Launch control_launch(const pack::LoadedKernel& kernel, void* stream, device::Argument params,
+                                     unsigned blocks = 1) {
   return {.kernel = kernel.handle,
           .stream = stream,
           .params = params,
-          .blocks = 1,
+          .blocks = blocks,
           .threads = kernel.spec->threads,
           .shared_bytes = 0,
           .programmatic = false};

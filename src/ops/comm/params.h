@@ -96,6 +96,12 @@ struct SkipParams {
   uint64_t calls;
 };
 
+struct SpoilParams {
+  Window* window;
+  uint8_t* data;
+  uint64_t bytes;
+};
+
 struct ProbeParams {
   Window* windows[kMaxRanks];  // null past the last rank
   uint64_t names[kMaxRanks];

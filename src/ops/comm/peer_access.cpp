@@ -40,7 +40,7 @@ void probe_peer_access(device::GpuSharing& sharing, device::Device& gpu, const p
     p.windows[peer.rank] = channel.windows[peer.rank];
     p.names[peer.rank] = peer.window;
   }
-  sharing.on_side_stream([&](void* stream) { gpu.launch(lone_block(kernel, stream, &p)); });
+  sharing.on_side_stream([&](void* stream) { gpu.launch(control_launch(kernel, stream, &p)); });
   for (const Handle& peer : ranks) {
     if (p.passed[peer.rank] == 0) {
       fail(SENNIT_UNSUPPORTED, "rank {}'s memory can be mapped, but data does not pass to and from it",

@@ -156,6 +156,8 @@ class Call {
     comm::Args args;
     args.stream = stream_;
     args.x = tensor(kBFloat16, {count});
+    args.out = args.x;
+    if (op_ == Op::kCommSpoil) return sennit::check(sennit_comm_spoil(ranks[0].id(), &args));
     if (op_ == Op::kCommAgree) return sennit::check(sennit_comm_agree(ranks[0].id(), 0, &args));
     const bool gathers = op_ == Op::kCommAllGather;
     const bool scatters = op_ == Op::kCommReduceScatter;

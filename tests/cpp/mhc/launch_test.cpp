@@ -19,6 +19,7 @@ class MhcLaunch : public device::cuda::FakeDriverTest {
     params.tokens = tokens;
     params.hidden = hidden;
     params.streams = 4;
+    params.fn = &weights_;
     launch(*gpu_, {&kernel, nullptr}, params,
            {.stream = &stream, .sm_count = gpu_->sm_count(&stream), .workspace = nullptr});
   }
@@ -31,6 +32,7 @@ class MhcLaunch : public device::cuda::FakeDriverTest {
     return arguments;
   }
 
+  float weights_ = 0;
   pack::OpSpec post_pre_ = describe(Op::kMhcPostPre);
 };
 

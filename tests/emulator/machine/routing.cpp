@@ -141,6 +141,7 @@ OP(fp8_scaled_mm_list, sennit_fp8_scaled_mm_list_args)
 COLLECTIVE(all_reduce, sennit_comm_args)
 COLLECTIVE(all_gather, sennit_comm_args)
 COLLECTIVE(reduce_scatter, sennit_comm_args)
+COLLECTIVE(spoil, sennit_comm_args)
 COLLECTIVE(post_pre, sennit_mhc_args)
 
 sennit_status sennit_comm_agree(sennit_comm comm, int32_t op, const sennit_comm_args* args) {
