@@ -30,8 +30,10 @@ typedef struct sennit_pack_build_args {
   const char* nvcc;          /* optional, as are the next two: looked for by default */
   const char* clang;
   const char* ninja;
-  int32_t jobs;          /* compilers to run at once; 0 leaves it to Ninja */
-  int32_t show_progress; /* if not 0, Ninja writes to stderr */
+  int32_t jobs;           /* compilers to run at once; 0 leaves it to Ninja */
+  int32_t show_progress;  /* if not 0, Ninja writes to stderr */
+  const char* spare_nvcc; /* optional: tried last, where `nvcc` is NULL */
+  const char* zig;        /* optional: the Clang inside this Zig is tried last, where `clang` is NULL */
 } sennit_pack_build_args;
 
 /* Compiles, audits and publishes a pack. If a job or the audit fails, `out` stays as it was. */
