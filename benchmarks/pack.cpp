@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <climits>
 #include <random>
 
 #include "ops/catalog.h"
@@ -41,7 +42,7 @@ class IdleGpu final : public device::Device {
   void check() override {}
 
  private:
-  device::Properties properties_{"idle", "sm_90", kSms, 227 * 1024, 0};
+  device::Properties properties_{"idle", "sm_90", kSms, 227 * 1024, INT_MAX};
 };
 
 template <class Body>
