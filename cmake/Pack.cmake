@@ -27,7 +27,19 @@ if(SENNIT_TESTS AND NOT SENNIT_SANITIZE)
   target_link_libraries(sennit_pack_benchmark PRIVATE sennit_internal)
 endif()
 
-include(${CMAKE_CURRENT_LIST_DIR}/SpareClang.cmake)
+# The compilers that pip installed, for targets that the machine's own cannot build. A named nvcc has no spare.
+function(sennit_packaged_program result package folder name)
+  sennit_package_folders(folders ${package})
+  find_program(found ${name} PATHS ${folders} PATH_SUFFIXES ${folder} NO_DEFAULT_PATH NO_CACHE)
+  if(found)
+    set(${result} "${found}" PARENT_SCOPE)
+  endif()
+endfunction()
+
+sennit_packaged_program(pack_zig ziglang "" zig)
+if(NOT DEFINED CACHE{SENNIT_NVCC})
+  sennit_packaged_program(pack_spare_nvcc nvidia cu13/bin nvcc)
+endif()
 
 # It runs every time, and its own cache decides what there is to do. With no Ninja here it looks in PATH.
 if(CMAKE_GENERATOR MATCHES Ninja)
@@ -38,7 +50,7 @@ endif()
 string(REPLACE ";" "," pack_targets "${SENNIT_TARGETS}")
 add_custom_target(sennit_pack ALL
   COMMAND sennit_bootstrap "${pack_targets}" ${share} ${PROJECT_BINARY_DIR}/pack-cache
-          ${SENNIT_NVCC} ${SENNIT_SPARE_CLANG} ${pack_ninja}
+          ${pack_ninja} ${SENNIT_NVCC} "${pack_spare_nvcc}" "${pack_zig}"
   USES_TERMINAL VERBATIM)
 
 # Objects are named after their contents, so an earlier install's would stay behind as extra files.

@@ -61,12 +61,12 @@ void build_shipped_pack(const std::string& setting, const fs::path& share, Cache
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 7) {
-    fmt::print(stderr, "usage: {} TARGETS SHARE CACHE NVCC SPARE_CLANG NINJA\n", argv[0]);
+  if (argc != 8) {
+    fmt::print(stderr, "usage: {} TARGETS SHARE CACHE NINJA NVCC SPARE_NVCC ZIG\n", argv[0]);
     return 2;
   }
-  build_shipped_pack(argv[1], argv[2], {.folder = argv[3], .ninja = argv[6], .show_progress = true},
-                     {.nvcc = argv[4], .spare_clang = argv[5]});
+  build_shipped_pack(argv[1], argv[2], {.folder = argv[3], .ninja = argv[4], .show_progress = true},
+                     {.nvcc = argv[5], .spare_nvcc = argv[6], .zig = argv[7]});
   return EXIT_SUCCESS;
 } catch (const std::exception& error) {
   (void)std::fprintf(stderr,

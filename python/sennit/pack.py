@@ -80,9 +80,11 @@ def build(
         _targets(targets),
         _text(out),
         _paths("tables", tables),
-        *map(_text, (sources, cache, nvcc or _packaged_nvcc(), clang, _packaged_ninja())),
+        *map(_text, (sources, cache, nvcc, clang, _packaged_ninja())),
         _int32("jobs", jobs),
         show_progress,
+        _text(_packaged("nvidia", "cu*/bin/nvcc")),
+        _text(_packaged("ziglang", "zig")),
     )
     return dict(_report("sennit_pack_build", ctypes.byref(args)))
 
@@ -158,6 +160,8 @@ class _BuildArgs(ctypes.Structure):
         ("ninja", ctypes.c_char_p),
         ("jobs", ctypes.c_int32),
         ("show_progress", ctypes.c_int32),
+        ("spare_nvcc", ctypes.c_char_p),
+        ("zig", ctypes.c_char_p),
     )
 
 
@@ -216,10 +220,8 @@ def _packaged_ninja() -> str | None:
     return shutil.which("ninja", path=sysconfig.get_path("scripts"))
 
 
-def _packaged_nvcc() -> Path | None:
-    """The one that pip installed, where the machine has no toolkit of its own."""
-    if shutil.which("nvcc") or os.environ.get("CUDA_HOME"):
-        return None
-    spec = importlib.util.find_spec("nvidia")
+def _packaged(package: str, pattern: str) -> Path | None:
+    """A program that pip installed inside `package`, which is not imported."""
+    spec = importlib.util.find_spec(package)
     folders = spec.submodule_search_locations if spec else None
-    return next((path for folder in folders or () for path in Path(folder).glob("cu*/bin/nvcc")), None)
+    return next((path for folder in folders or () for path in Path(folder).glob(pattern)), None)

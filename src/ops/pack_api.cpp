@@ -68,7 +68,7 @@ class ResolvedCall {
     if (call.device != nullptr) {
       const device::Properties& properties = device::gpu(*call.device).properties();
       key_.sm_count = call.sm_count == nullptr ? properties.sm_count : *call.sm_count;
-      follow(installation_.route(key_.op, properties.target, properties.max_shared_bytes));
+      follow(installation_.route(key_.op, properties));
     } else {
       const TargetId target = parse_target(call.target);
       key_.sm_count = required(call.sm_count, "sm_count");
@@ -131,7 +131,9 @@ std::string build_pack(const sennit_pack_build_args* given) {
       .out = text(args.out, "out"),
       .sources = args.sources == nullptr ? share_folder() / "src" : args.sources,
       .cache = {optional_path(args.cache), optional_path(args.ninja), args.jobs, args.show_progress != 0},
-      .compilers = {optional_path(args.nvcc), optional_path(args.clang)}};
+      .compilers = {optional_path(args.nvcc), optional_path(args.clang),
+                    optional_path(args.nvcc == nullptr ? args.spare_nvcc : nullptr),
+                    optional_path(args.clang == nullptr ? args.zig : nullptr)}};
   const std::vector<TargetId> targets = parse_targets(text(args.targets, "targets"));
   const Tables tables = tables_or_default(args.tables);
   return report_build(build(catalog(), make_plan(catalog(), targets, tables), options));

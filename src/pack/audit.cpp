@@ -26,9 +26,7 @@ class Auditor {
         report("missing", path, "holds no code object");
     }
     for (const TargetId& id : asked_) {
-      const auto serves = [&](const AuditedObject& object) {
-        return object.contents.target && object.contents.target->agrees_with(id);
-      };
+      const auto serves = [&](const AuditedObject& object) { return object.contents.is_for(id); };
       if (std::ranges::any_of(audit_.objects, serves)) continue;
       report("missing", paths.size() == 1 ? paths.front() : "",
              fmt::format("no object is for {}", id.name()));
@@ -68,15 +66,15 @@ class Auditor {
   const CodeObject& check_object(const fs::path& path, std::string_view bytes, const TargetId* claimed) {
     const CodeObject& object =
         audit_.objects.emplace_back(AuditedObject{path, read_code_object(bytes)}).contents;
-    const auto is_it = [&](const TargetId& id) { return object.target && object.target->agrees_with(id); };
-    if (claimed != nullptr && object.target != *claimed) {
+    const auto is_it = [&](const TargetId& id) { return object.is_for(id); };
+    if (claimed != nullptr && !object.is_exactly_for(*claimed)) {
       report("target", path,
              fmt::format("is for {}, but is labelled {}", object.target_name, claimed->name()));
     } else if (!asked_.empty() && std::ranges::none_of(asked_, is_it)) {
       report("target", path,
              fmt::format("is for {}, but {} was asked for", object.target_name, join_names(asked_)));
     }
-    if (object.entries.empty()) report("hollow", path, "has no entry point");
+    if (object.entries.empty() && !object.is_library) report("hollow", path, "has no entry point");
     const TargetId* runs_on = claimed != nullptr || !object.target ? claimed : &*object.target;
     for (const EntryPoint& entry : object.entries) {
       if (const std::string_view why = entry.why_hollow(); !why.empty()) {

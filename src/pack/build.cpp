@@ -127,7 +127,7 @@ Built build(const Catalog& catalog, const Plan& plan, const BuildOptions& option
   Built built{.manifest = {sennit_version(), {}}};
   std::vector<Compilation> compilations;
   for (const TargetPlan& target : plan.targets) {
-    const Compiler compiler = find_compiler(target.target, options.compilers);
+    const Compiler compiler = find_compiler(target.target, options.compilers, cache_folder(options.cache));
     PackedTarget& packed =
         built.manifest.targets.emplace_back(PackedTarget{target.target, compiler.version, {}, {}});
     for (const size_t op : target.ops) packed.layouts[catalog[op].name] = library_layout(catalog[op]);

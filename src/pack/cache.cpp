@@ -44,12 +44,6 @@ std::string for_ninja(std::string_view text) {
   return escaped;
 }
 
-std::string for_shell(std::span<const std::string> words) {
-  std::string line;
-  for (const std::string& word : words) line += fmt::format(" '{}'", fmt::join(split(word, '\''), "'\\''"));
-  return line;
-}
-
 // Taken before anything is compiled: a file that changes meanwhile then leaves its objects stale.
 Hashes hash_sources(const fs::path& sources) {
   Hashes hashes;
@@ -150,10 +144,14 @@ class Entry {
 
 }  // namespace
 
+fs::path cache_folder(const CacheOptions& options) {
+  return fs::absolute(options.folder.empty() ? default_folder() : options.folder);
+}
+
 void compile_all(std::span<Compilation> compilations, const fs::path& sources, const CacheOptions& options) {
   const std::optional<fs::path> ninja = find_program(options.ninja.empty() ? "ninja" : options.ninja);
   if (!ninja) fail(SENNIT_PACK_ERROR, "found no Ninja; run `pip install ninja`");
-  const fs::path folder = fs::absolute(options.folder.empty() ? default_folder() : options.folder);
+  const fs::path folder = cache_folder(options);
   make_folder(folder);
   const FolderLock lock(folder);
 

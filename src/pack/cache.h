@@ -14,6 +14,8 @@ struct CacheOptions {
   bool show_progress = false;
 };
 
+fs::path cache_folder(const CacheOptions& options);
+
 struct Compilation {
   TargetId target;
   Compiler compiler;

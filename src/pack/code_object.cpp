@@ -4,9 +4,21 @@
 #include "pack/elf_file.h"
 
 namespace sennit::pack {
+namespace {
+
+// Whatever includes CUB has its EmptyKernel, which CUB never launches, but asks the driver about.
+bool is_cub_probe(std::string_view name) {
+  return name.find("3cub") != std::string_view::npos && name.ends_with("11EmptyKernelIvEEvv");
+}
+
+bool defines_function(const ElfFile::Symbol& symbol) {
+  return symbol.is_function() && symbol.section != SHN_UNDEF;
+}
+
+}  // namespace
 
 std::string_view EntryPoint::why_hollow() const {
-  if (!behaviour) return {};
+  if (!behaviour || is_cub_probe(name)) return {};
   if (behaviour->traps && !(behaviour->writes && behaviour->exits)) return "it only traps";
   return behaviour->writes ? "" : "it writes no memory";
 }
@@ -20,6 +32,7 @@ CodeObject read_code_object(std::string_view bytes) {
   }
   CodeObject object = machine == EM_CUDA ? read_cubin(elf) : read_hsaco(elf);
   std::ranges::sort(object.entries, {}, &EntryPoint::name);
+  object.is_library = elf.header().e_type == ET_REL && std::ranges::any_of(elf.symbols(), defines_function);
   return object;
 }
 

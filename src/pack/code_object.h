@@ -30,6 +30,16 @@ struct CodeObject {
   std::string target_name;
   std::optional<TargetId> target;  // nothing if it is not in the table of targets
   std::vector<EntryPoint> entries;
+  const Target* or_family = nullptr;  // sm_100f, where nothing in an sm_100 object tells the two apart
+  bool is_library = false;            // it has functions, and is yet to be linked
+
+  [[nodiscard]] bool is_exactly_for(const TargetId& id) const {
+    return target == id || id.target == or_family;
+  }
+  // As that, but a mode that either leaves open agrees with any.
+  [[nodiscard]] bool is_for(const TargetId& id) const {
+    return is_exactly_for(id) || (target && target->agrees_with(id));
+  }
 };
 
 // Throws SENNIT_PACK_ERROR with a reason that reads after a file's name.

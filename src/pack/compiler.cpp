@@ -5,6 +5,7 @@
 #include "core/status.h"
 #include "pack/process.h"
 #include "pack/text.h"
+#include "pack/zig.h"
 
 namespace sennit::pack {
 namespace {
@@ -23,7 +24,6 @@ std::vector<fs::path> places_to_look(const TargetId& id, const CompilerPaths& pa
     places.insert(places.end(), {"nvcc", "/usr/local/cuda/bin/nvcc"});
   } else {
     places.insert(places.end(), {"amdclang++", "clang++-24", "clang++-23", "clang++-22", "clang++"});
-    if (!paths.spare_clang.empty()) places.push_back(paths.spare_clang);
   }
   return places;
 }
@@ -35,7 +35,8 @@ Strings target_command(const fs::path& compiler, const TargetId& id) {
             "-cubin", "-gencode",   fmt::format("arch=compute_{0},code=sm_{0}", number),
             "-x",     "cu"};
   }
-  // Without ROCm's headers and libraries, and without a per-build id in the object.
+  // Without ROCm's headers and libraries, and without a per-build id in the object. Its format is pinned to
+  // one that the oldest ROCm that Sennit takes can load.
   return {compiler,
           "-std=c++20",
           "-O3",
@@ -45,6 +46,7 @@ Strings target_command(const fs::path& compiler, const TargetId& id) {
           "-nogpuinc",
           "-nogpulib",
           "-fuse-cuid=none",
+          "-mcode-object-version=6",
           "-x",
           "hip"};
 }
@@ -58,10 +60,14 @@ std::string_view line_with(std::string_view text, std::initializer_list<std::str
   return {};
 }
 
-// What the compiler says against the target. nvcc only plans, and Clang builds an empty object, since it
+// What is against the compiler for this target. nvcc only plans, and Clang builds an empty object, since it
 // may lack a linker that knows the target.
-std::string objection(const fs::path& compiler, const TargetId& id) {
-  Strings trial = target_command(compiler, id);
+std::string objection(const Compiler& compiler, const TargetId& id) {
+  if (compiler.version.empty()) return "it reports no version";
+  const Release& oldest = id.target->oldest_compiler;
+  if (compiler_release(compiler.version).value_or(oldest) < oldest)
+    return fmt::format("it is too old for the sources, which need {} for {}", oldest.name(), id.name());
+  Strings trial = target_command(compiler.path, id);
   trial.insert(trial.end(), {is_nvidia(id) ? "--dryrun" : "-o/dev/null", "/dev/null"});
   const Outcome outcome = run({trial});
   const std::string_view complaint = line_with(outcome.output, {"error: ", "fatal "});
@@ -69,28 +75,40 @@ std::string objection(const fs::path& compiler, const TargetId& id) {
   return "it failed with " + quote(trim(outcome.output));
 }
 
+std::string remedy(const TargetId& id) {
+  const Release& oldest = id.target->oldest_compiler;
+  if (is_nvidia(id)) return fmt::format("name nvcc {} or later with --nvcc or CUDA_HOME", oldest.name());
+  return fmt::format("name Clang {} or later, which has its lld, with --clang, or run `pip install ziglang`",
+                     oldest.major);
+}
+
 }  // namespace
 
-Compiler find_compiler(const TargetId& target, const CompilerPaths& paths) {
-  const std::vector<fs::path> places = places_to_look(target, paths);
+Compiler find_compiler(const TargetId& target, const CompilerPaths& paths, const fs::path& cache) {
   std::string objections;
+  const auto try_at = [&](const fs::path& path) -> std::optional<Compiler> {
+    const std::string banner = run({{path, "--version"}}).output;
+    const Compiler compiler{path, std::string(line_with(banner, {"release", "version"}))};
+    const std::string said = objection(compiler, target);
+    if (said.empty()) return compiler;
+    objections += fmt::format("\n  {} ({}): {}", path.string(), compiler.version, said);
+    return std::nullopt;
+  };
+  const std::vector<fs::path> places = places_to_look(target, paths);
   for (const fs::path& place : places) {
     const std::optional<fs::path> path = find_program(place);
-    if (!path) continue;
-    const std::string banner = run({{*path, "--version"}}).output;
-    const std::string_view version = line_with(banner, {"release", "version"});
-    const std::string said = version.empty() ? "it reports no version" : objection(*path, target);
-    if (said.empty()) return {*path, std::string(version)};
-    objections += fmt::format("\n  {} ({}): {}", path->string(), version, said);
+    if (const std::optional<Compiler> compiler = path ? try_at(*path) : std::nullopt) return *compiler;
   }
-  const char* option = is_nvidia(target) ? "--nvcc" : "--clang";
-  const char* need = is_nvidia(target) ? "" : " (AMD targets need Clang 22 or later, and its lld)";
+  if (const fs::path& spare = is_nvidia(target) ? paths.spare_nvcc : paths.zig; !spare.empty()) {
+    const fs::path path = is_nvidia(target) ? fs::absolute(spare) : clang_inside(spare, cache);
+    if (const std::optional<Compiler> compiler = try_at(path)) return *compiler;
+  }
   if (objections.empty()) {
-    fail(SENNIT_PACK_ERROR, "{}: found no compiler at {}; name one with {}{}", target.name(),
-         fmt::join(Strings(places.begin(), places.end()), ", "), option, need);
+    fail(SENNIT_PACK_ERROR, "{}: found no compiler at {}; {}", target.name(),
+         fmt::join(Strings(places.begin(), places.end()), ", "), remedy(target));
   }
-  fail(SENNIT_PACK_ERROR, "{}: the compiler does not know this target; name a newer one with {}{}{}",
-       target.name(), option, need, objections);
+  fail(SENNIT_PACK_ERROR, "{}: the compiler does not know this target, or is too old; {}{}", target.name(),
+       remedy(target), objections);
 }
 
 Strings compile_command(const Compiler& compiler, const TargetId& target, const fs::path& sources,

@@ -9,7 +9,9 @@ namespace sennit::pack {
 struct CompilerPaths {
   fs::path nvcc{};
   fs::path clang{};
-  fs::path spare_clang{};  // tried last, where `clang` is empty
+  // What pip installed. They are tried last, and may be empty.
+  fs::path spare_nvcc{};
+  fs::path zig{};
 };
 
 struct Compiler {
@@ -17,8 +19,9 @@ struct Compiler {
   std::string version;  // one line, with no path in it
 };
 
-// The first compiler that knows the target. Throws with what each one said if none does.
-Compiler find_compiler(const TargetId& target, const CompilerPaths& paths);
+// The first compiler that is new enough and knows the target. Throws with what is against each one if there
+// is none. It writes to `cache` only if it comes to Zig.
+Compiler find_compiler(const TargetId& target, const CompilerPaths& paths, const fs::path& cache);
 
 // All of the command but the files that it writes.
 std::vector<std::string> compile_command(const Compiler& compiler, const TargetId& target,

@@ -11,6 +11,8 @@ namespace {
 constexpr unsigned kEntryPointFlag = 0x10;  // in st_other
 constexpr unsigned kFirstWideSm = 70;       // from here on, every instruction is 16 bytes
 
+constexpr unsigned kFirstFamilySm = 100;
+
 // .nv.compat is a list of {format, attribute, 16-bit value}. In format 4 that many more bytes follow.
 bool is_arch_specific(std::string_view compat) {
   constexpr uint8_t kSized = 4;
@@ -23,19 +25,28 @@ bool is_arch_specific(std::string_view compat) {
   return false;
 }
 
-ElfIdentity identify(const ElfFile& elf) {
+bool has_old_flags(const ElfFile& elf) {  // CUDA 12 and earlier, up to Hopper
+  return elf.header().e_ident[EI_ABIVERSION] < 8;
+}
+
+unsigned sm_of(const ElfFile& elf) { return elf.header().e_flags >> (has_old_flags(elf) ? 0 : 8) & 0xff; }
+
+// The targets that it may have been built for, the plainest first.
+std::vector<ElfIdentity> identify(const ElfFile& elf, Features used) {
   const uint32_t flags = elf.header().e_flags;
-  if (elf.header().e_ident[EI_ABIVERSION] < 8) {  // CUDA 12 and earlier, up to Hopper
-    return {Vendor::kNvidia, flags & 0xff, (flags & 0x800) != 0 ? 'a' : '\0'};
+  const ElfIdentity plain{Vendor::kNvidia, sm_of(elf)};
+  const ElfIdentity specific{Vendor::kNvidia, plain.machine, 'a'};
+  const ElfIdentity family{Vendor::kNvidia, plain.machine, 'f'};
+  if (has_old_flags(elf)) return {(flags & 0x800) != 0 ? specific : plain};
+  // CUDA 12 kept the `a` in the flags.
+  if ((flags & 0x8) != 0 || is_arch_specific(elf.contents(".nv.compat"))) return {specific};
+  if (plain.machine < kFirstFamilySm) return {plain};
+  // Only ptxas's recorded command line names a family target. Without one, only the instructions can tell.
+  for (const ElfIdentity& identity : {family, plain}) {
+    if (elf.contents(".note.nv.tkinfo").find("-arch " + cuda_name(identity)) != std::string_view::npos)
+      return {identity};
   }
-  ElfIdentity identity{Vendor::kNvidia, flags >> 8 & 0xff, 'f'};
-  // A family target shows only in the assembler's recorded command line. CUDA 12 kept the `a` in the flags.
-  if ((flags & 0x8) != 0 || is_arch_specific(elf.contents(".nv.compat"))) {
-    identity.suffix = 'a';
-  } else if (elf.contents(".note.nv.tkinfo").find("-arch " + cuda_name(identity)) == std::string_view::npos) {
-    identity.suffix = 0;
-  }
-  return identity;
+  return (used & (kSetMaxNReg | kTcgen05)) != 0 ? std::vector{family} : std::vector{plain, family};
 }
 
 struct Instruction {
@@ -86,13 +97,18 @@ Features features_of(const Instruction& instruction) {
 
 bool writes_memory(const Instruction& instruction) {
   switch (instruction.opcode()) {
+    case 0x177:  // USTGR
+    case 0x178:  // UREDGR
+    case 0x17f:  // STG, 256 bits
     case 0x185:  // ST
     case 0x186:  // STG
     case 0x18a:  // ATOM
     case 0x18b:  // ATOM.CAS
     case 0x18e:  // RED
-    case 0x194:  // SUATOM
-    case 0x196:  // SUATOM.CAS
+    case 0x193:  // SUATOM
+    case 0x194:
+    case 0x195:  // SUATOM.CAS
+    case 0x196:
     case 0x19b:  // SUST.P
     case 0x19c:
     case 0x19d:  // SUST.D
@@ -148,18 +164,22 @@ bool is_separate_function(const ElfFile::Symbol& symbol) {
 }  // namespace
 
 CodeObject read_cubin(ElfFile& elf) {
-  const ElfIdentity identity = identify(elf);
-  CodeObject object{cuda_name(identity), std::nullopt, {}};
-  if (const Target* target = find_target(identity)) object.target = TargetId{target};
-
+  CodeObject object;
+  Features used = 0;
   const std::vector<ElfFile::Symbol> symbols = elf.symbols();
   const bool calls_may_write = std::ranges::any_of(symbols, is_separate_function);
   for (const ElfFile::Symbol& symbol : symbols) {
     if (!is_entry(symbol)) continue;
     const std::string_view code = elf.claim_code(elf.contents(elf.section(symbol.section)));
     object.entries.push_back({std::string(symbol.name), code.size(), std::nullopt});
-    if (identity.machine >= kFirstWideSm) object.entries.back().behaviour = scan(code, calls_may_write);
+    if (sm_of(elf) < kFirstWideSm) continue;
+    used |= object.entries.back().behaviour.emplace(scan(code, calls_may_write)).features;
   }
+
+  const std::vector<ElfIdentity> identities = identify(elf, used);
+  object.target_name = cuda_name(identities.front());
+  if (const Target* target = find_target(identities.front())) object.target = TargetId{target};
+  if (identities.size() > 1) object.or_family = find_target(identities.back());
   return object;
 }
 

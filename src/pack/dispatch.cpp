@@ -1,37 +1,67 @@
 #include "pack/dispatch.h"
 
+#include <utility>
+
 #include "pack/dispatcher.h"
 #include "pack/process.h"
 
 namespace sennit::pack {
 namespace {
 
+using Share = std::shared_ptr<Dispatcher>;
+
+// Never destroyed, since a thread may launch during exit.
+struct ProcessState {
+  LoadedCode code;
+  Share dispatcher;
+};
+
+// It has no destructor, for the same reason.
 struct ThreadState {
   const OpSpec* forced_op;
   size_t forced_kernel;
   const KernelSpec* last;
+  Share* share;  // of the dispatcher that it last used, which a reload therefore cannot free under it
+  bool releases_share;
 };
 
 constinit thread_local ThreadState thread_state{};
 constinit std::atomic<Dispatcher*> current = nullptr;
-constinit std::mutex making;
+constinit std::mutex making;  // guards the process's dispatcher
+
+ProcessState& process_state() {
+  static auto* const state = new ProcessState;
+  return *state;
+}
 
 // The caller holds `making`.
 void install(const Catalog& catalog, std::span<const fs::path> places) {
-  // Never destroyed: another thread may be inside one that was replaced, or launch during exit.
-  static auto* const all = new std::vector<std::unique_ptr<Dispatcher>>;
-  current = all->emplace_back(std::make_unique<Dispatcher>(catalog, places, environment("SENNIT_LOG_MISSES")))
-                .get();
+  ProcessState& process = process_state();
+  process.dispatcher =
+      std::make_shared<Dispatcher>(catalog, places, process.code, environment("SENNIT_LOG_MISSES"));
+  current = process.dispatcher.get();
+}
+
+Share& own_share() {
+  struct Releaser {
+    ~Releaser() { delete std::exchange(thread_state.share, nullptr); }
+  };
+  if (!std::exchange(thread_state.releases_share, true)) {
+    thread_local const Releaser at_thread_end;
+  }
+  if (thread_state.share == nullptr) thread_state.share = new Share;
+  return *thread_state.share;
 }
 
 Dispatcher& dispatcher_for(const Catalog& catalog) {
   const auto serves = [&](const Dispatcher* one) {
     return one != nullptr && &one->installation().catalog() == &catalog;
   };
-  if (Dispatcher* ready = current.load(std::memory_order_acquire); serves(ready)) return *ready;
+  Dispatcher* held = thread_state.share == nullptr ? nullptr : thread_state.share->get();
+  if (held == current.load(std::memory_order_acquire) && serves(held)) return *held;
   const std::lock_guard lock(making);
   if (!serves(current)) install(catalog, search_path());
-  return *current;
+  return *(own_share() = process_state().dispatcher);
 }
 
 }  // namespace

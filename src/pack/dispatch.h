@@ -22,7 +22,8 @@ LoadedKernel dispatch(const Catalog& catalog, size_t op, const Shape& shape, dev
 std::vector<LoadedKernel> load_all(const Catalog& catalog, size_t op, device::Device& device);
 
 // Reads packs and tables again, from `places`. The first dispatch does so from the search path. Kernels
-// already loaded stay valid, and if this throws nothing has changed.
+// already loaded stay valid and are used again, and if this throws nothing has changed. The old tables are
+// freed once each thread that used them has dispatched again, or ended.
 void reload(const Catalog& catalog, std::span<const std::filesystem::path> places);
 
 // Makes this thread's dispatches of `op` take one of its kernels, whatever rows and rules say. Null ends it.

@@ -19,8 +19,9 @@ void MissLog::note(const RowKey& call) {
   if (noted_.size() < kMostNoted && noted_.insert(call).second) append(path_, calls_line(catalog_, call));
 }
 
-Dispatcher::Dispatcher(const Catalog& catalog, std::span<const fs::path> places, const fs::path& miss_log)
-    : installation_(catalog, places), first_binding_(catalog.size()) {
+Dispatcher::Dispatcher(const Catalog& catalog, std::span<const fs::path> places, LoadedCode& code,
+                       const fs::path& miss_log)
+    : installation_(catalog, places), code_(code), first_binding_(catalog.size()) {
   if (!miss_log.empty()) misses_.emplace(catalog, miss_log);
 }
 
@@ -33,8 +34,7 @@ Dispatcher::Binding& Dispatcher::binding(size_t op, device::Device& device) {
   if (Binding* found = search()) return *found;
   const std::lock_guard lock(mutex_);
   if (Binding* found = search()) return *found;
-  const device::Properties& properties = device.properties();
-  Route route = installation_.route(op, properties.target, properties.max_shared_bytes);
+  Route route = installation_.route(op, device.properties());
   for (const std::string& why : route.passed_over) {
     const std::string warning =
         fmt::format("sennit: {}. Using {} instead.\n", why, route.pack->folder.string());
@@ -47,20 +47,26 @@ Dispatcher::Binding& Dispatcher::binding(size_t op, device::Device& device) {
   return made;
 }
 
+device::Kernel Dispatcher::load(const Binding& binding, const PackedObject& object, const KernelSpec& spec) {
+  device::Device& device = *binding.device;
+  device::Module& module = verified_[{&device, &object}];
+  try {
+    if (module == nullptr) module = code_.module(device, object.sha256, read_verified(binding.route, object));
+    return code_.kernel(device, module, spec);
+  } catch (const Error& error) {
+    const std::string newer = how_newer_than_driver(binding.route, device.properties());
+    if (error.status() != SENNIT_DEVICE_ERROR || newer.empty()) throw;
+    fail(error.status(), "{}; {} may be too new for the driver: {}", error.what(),
+         binding.route.pack->folder.string(), newer);
+  }
+}
+
 LoadedKernel Dispatcher::loaded(size_t op, Binding& binding, size_t kernel) {
   const KernelSpec& spec = installation_.catalog()[op].kernels[kernel];
   std::atomic<device::Kernel>& handle = binding.handles[kernel];
   if (device::Kernel ready = handle.load(std::memory_order_acquire)) return {&spec, ready};
   const std::lock_guard lock(mutex_);
-  if (handle == nullptr) {
-    const PackedObject& object = *binding.route.objects[kernel];
-    device::Module& module = modules_[{binding.device, &object}];
-    if (module == nullptr) {
-      const std::string bytes = read_verified(binding.route, object);
-      module = binding.device->load(std::as_bytes(std::span(bytes)));
-    }
-    handle = binding.device->kernel(module, spec.name, spec.shared_bytes);
-  }
+  if (handle == nullptr) handle = load(binding, *binding.route.objects[kernel], spec);
   return {&spec, handle};
 }
 

@@ -8,6 +8,7 @@
 
 #include "pack/dispatch.h"
 #include "pack/installation.h"
+#include "pack/loaded_code.h"
 
 namespace sennit::pack {
 
@@ -27,8 +28,9 @@ class MissLog {
 // Everything that a lookup reads is published once through an atomic pointer and never changes after.
 class Dispatcher {
  public:
-  // `miss_log` may be empty. Devices must outlive the dispatcher.
-  Dispatcher(const Catalog& catalog, std::span<const fs::path> places, const fs::path& miss_log = {});
+  // `miss_log` may be empty. `code` and the devices must outlive the dispatcher.
+  Dispatcher(const Catalog& catalog, std::span<const fs::path> places, LoadedCode& code,
+             const fs::path& miss_log = {});
 
   [[nodiscard]] const Installation& installation() const { return installation_; }
 
@@ -46,14 +48,16 @@ class Dispatcher {
 
   Binding& binding(size_t op, device::Device& device);
   LoadedKernel loaded(size_t op, Binding& binding, size_t kernel);
+  device::Kernel load(const Binding& binding, const PackedObject& object, const KernelSpec& spec);
 
   Installation installation_;
+  LoadedCode& code_;
   std::optional<MissLog> misses_;
   std::vector<std::atomic<Binding*>> first_binding_;  // for each op
 
   std::mutex mutex_;  // for first uses, and all below
   std::vector<std::unique_ptr<Binding>> bindings_;
-  std::map<std::pair<device::Device*, const PackedObject*>, device::Module> modules_;
+  std::map<std::pair<device::Device*, const PackedObject*>, device::Module> verified_;
 };
 
 }  // namespace sennit::pack

@@ -15,6 +15,17 @@ namespace {
 
 enum class Encoding { kGfx9, kGfx12, kOther };
 
+// By EF_AMDGPU_MACH, for the machines that the table of targets lacks as well.
+Encoding encoding_of(unsigned machine) {
+  // gfx900 to gfx90c, gfx90a, gfx940 to gfx950, and the two generic targets
+  constexpr std::array kGfx9{0x2cU, 0x2dU, 0x2eU, 0x2fU, 0x30U, 0x31U, 0x32U,
+                             0x3fU, 0x40U, 0x4bU, 0x4cU, 0x4fU, 0x51U, 0x5fU};
+  // gfx1200, gfx1201, gfx12-generic, gfx1250, gfx1251, gfx1250-strict
+  constexpr std::array kGfx12{0x48U, 0x4eU, 0x59U, 0x49U, 0x5aU, 0xebU};
+  if (std::ranges::count(kGfx9, machine) != 0) return Encoding::kGfx9;
+  return std::ranges::count(kGfx12, machine) != 0 ? Encoding::kGfx12 : Encoding::kOther;
+}
+
 // Values of a source operand that make more words follow.
 constexpr unsigned kLiteral = 255;
 constexpr unsigned kLiteral64 = 254;  // gfx1250
@@ -58,8 +69,10 @@ unsigned scalar(uint32_t word, bool gfx12, Behaviour& seen) {
     default:
       break;
   }
-  if (field(word, 31, 28) == 0xb)
-    return field(word, 27, 23) == (gfx12 ? 0x13 : 0x14) ? 2 : 1;              // SOPK; s_setreg_imm32
+  if (field(word, 31, 28) == 0xb) {  // SOPK: s_call and s_setreg_imm32
+    seen.writes |= field(word, 27, 23) == (gfx12 ? 0x14 : 0x15);
+    return field(word, 27, 23) == (gfx12 ? 0x13 : 0x14) ? 2 : 1;
+  }
   return gfx12 && between(field(word, 29, 23), 0x45, 0x46) ? 2 : 1 + either;  // SOP2; s_fmaak, s_fmamk
 }
 
@@ -116,8 +129,9 @@ Features wmma_features(unsigned op) {
 }
 
 bool is_gfx12_store(unsigned op) {
-  return between(op, 0x18, 0x1d) || between(op, 0x24, 0x25) || op == 0x29 || between(op, 0x33, 0x52) ||
-         between(op, 0x54, 0x56) || between(op, 0x59, 0x5c) || between(op, 0x63, 0x66) || op == 0x73;
+  return between(op, 0x18, 0x1d) || between(op, 0x24, 0x25) || op == 0x27 || op == 0x29 ||
+         between(op, 0x33, 0x4e) || between(op, 0x50, 0x52) || between(op, 0x54, 0x56) ||
+         between(op, 0x59, 0x5c) || between(op, 0x63, 0x66) || op == 0x73;
 }
 
 unsigned long_gfx12(uint32_t word, uint32_t next, Behaviour& seen) {
@@ -158,7 +172,8 @@ unsigned long_gfx12(uint32_t word, uint32_t next, Behaviour& seen) {
 unsigned any_word(uint32_t word, Behaviour& seen) {
   const unsigned encoding = field(word, 31, 26);
   const unsigned sop1 = field(word, 31, 23) == 0x17d ? field(word, 15, 8) : 0;
-  seen.writes |= between(encoding, 0x37, 0x3c) || sop1 == 0x1e || sop1 == 0x21 || sop1 == 0x49;
+  seen.writes |=
+      encoding == 0x31 || between(encoding, 0x37, 0x3c) || sop1 == 0x1e || sop1 == 0x21 || sop1 == 0x49;
   return 1;
 }
 
@@ -211,9 +226,7 @@ CodeObject read_hsaco(ElfFile& elf) {
   } else {
     object.target_name = fmt::format("{} (machine {:#x})", name_in_metadata(elf), header.e_flags & 0xff);
   }
-  const Encoding encoding = !object.target                           ? Encoding::kOther
-                            : object.target->target->wave_size == 64 ? Encoding::kGfx9
-                                                                     : Encoding::kGfx12;
+  const Encoding encoding = encoding_of(header.e_flags & 0xff);
 
   // An entry point is a function that has a kernel descriptor.
   constexpr std::string_view kDescriptor = ".kd";

@@ -8,6 +8,7 @@
 #include "pack/code_object.h"
 #include "pack/layout.h"
 #include "pack/process.h"
+#include "pack/release.h"
 #include "pack/sha256.h"
 #include "pack/text.h"
 
@@ -31,6 +32,18 @@ std::string build_advice(std::span<const TargetId> targets, const fs::path& out)
 
 // A build replaces the whole pack, so it must name every target.
 std::string rebuild_advice(const Pack& pack) { return build_advice(pack.manifest.target_ids(), pack.folder); }
+
+std::optional<Release> cuda_release(const PackedTarget& target) {
+  return target.id.target->elf.vendor == Vendor::kNvidia ? compiler_release(target.compiler) : std::nullopt;
+}
+
+// A driver loads no cubin of a later major release. Those of a later minor one it may.
+void check_driver(const Route& route, const device::Properties& device) {
+  const std::optional<Release> built_by = cuda_release(*route.target);
+  if (!built_by || built_by->major <= driver_release(device.driver_version).major) return;
+  fail(SENNIT_UNSUPPORTED, "{}: is too new for the driver: {}", route.pack->folder.string(),
+       how_newer_than_driver(route, device));
+}
 
 Route make_route(const Installation& installation, size_t op, const Pack& pack, const PackedTarget& target,
                  int max_shared_bytes) {
@@ -146,21 +159,36 @@ std::optional<Route> Installation::route(size_t op, const TargetId& target) cons
   return first_route(op, INT_MAX, [&](const TargetId& id) { return id.agrees_with(target); });
 }
 
-Route Installation::route(size_t op, std::string_view device, int max_shared_bytes) const {
-  std::optional<Route> found =
-      first_route(op, max_shared_bytes, [&](const TargetId& id) { return can_load(device, id); });
-  if (found) return std::move(*found);
+Route Installation::route(size_t op, const device::Properties& device) const {
+  std::optional<Route> found = first_route(op, device.max_shared_bytes,
+                                           [&](const TargetId& id) { return can_load(device.target, id); });
+  if (found) {
+    check_driver(*found, device);
+    return std::move(*found);
+  }
   const OpSpec& spec = catalog_.at(op);
-  const std::optional<TargetId> best = best_target(device);
+  const std::optional<TargetId> best = best_target(device.target);
   if (!best || !exists_for(spec, *best->target)) {
-    fail(SENNIT_UNSUPPORTED, "{}: Sennit has no kernel that a {} device can run", spec.name, device);
+    fail(SENNIT_UNSUPPORTED, "{}: Sennit has no kernel that a {} device can run", spec.name, device.target);
   }
   std::string searched;
   for (const Pack& pack : packs_) {
     searched += fmt::format("; {} has {}", pack.folder.string(), join_names(pack.manifest.target_ids()));
   }
   fail(SENNIT_UNSUPPORTED, "{}: no pack has its kernels for this {} device{}. Run {} and set SENNIT_PATH=DIR",
-       spec.name, device, searched, build_advice({&*best, 1}, "DIR"));
+       spec.name, device.target, searched, build_advice({&*best, 1}, "DIR"));
+}
+
+std::string how_newer_than_driver(const Route& route, const device::Properties& device) {
+  const std::optional<Release> built_by = cuda_release(*route.target);
+  const Release driver = driver_release(device.driver_version);
+  if (!built_by || *built_by <= driver) return {};
+  const TargetId best = best_target(device.target).value_or(route.target->id);
+  return fmt::format(
+      "its {} kernels were built with CUDA {}, and the driver is for CUDA {}. Update the driver, or run {} "
+      "with --nvcc naming one of CUDA {} and set SENNIT_PATH=DIR",
+      route.target->id.name(), built_by->name(), driver.name(), build_advice({&best, 1}, "DIR"),
+      std::max(driver, best.target->oldest_compiler).name());
 }
 
 std::string read_verified(const Route& route, const PackedObject& object) {
@@ -172,7 +200,7 @@ std::string read_verified(const Route& route, const PackedObject& object) {
   std::string bytes = read_file(path, kMostObjectBytes);
   if (sha256(bytes) != object.sha256) refuse("does not have the hash that the manifest gives");
   const CodeObject contents = read_code_object(bytes);
-  if (contents.target != route.target->id) {
+  if (!contents.is_exactly_for(route.target->id)) {
     refuse(fmt::format("is for {}, but is labelled {}", contents.target_name, route.target->id.name()));
   }
   return bytes;

@@ -1,6 +1,7 @@
 // The packs and tuned tables in use: the user's, named by SENNIT_PATH, and then the shipped ones.
 #pragma once
 
+#include "device/device.h"
 #include "pack/manifest.h"
 #include "pack/selector.h"
 
@@ -48,8 +49,8 @@ class Installation {
   [[nodiscard]] const Tables& tables() const { return tables_; }
 
   // The first pack that has the op for this device and is not outdated, and in it the best target. Throws,
-  // with the command that builds one, if there is none.
-  [[nodiscard]] Route route(size_t op, std::string_view device, int max_shared_bytes) const;
+  // with the command that builds one, if there is none, or if it is too new for the driver.
+  [[nodiscard]] Route route(size_t op, const device::Properties& device) const;
 
   // The same for one exact target, and nothing if no pack has it.
   [[nodiscard]] std::optional<Route> route(size_t op, const TargetId& target) const;
@@ -62,6 +63,10 @@ class Installation {
   std::vector<Pack> packs_;
   Tables tables_;
 };
+
+// Both releases and the remedy, if a later CUDA than the driver's built the route's kernels. Otherwise
+// nothing.
+std::string how_newer_than_driver(const Route& route, const device::Properties& device);
 
 // An object's bytes, once its hash and its real target are those that the manifest gives.
 std::string read_verified(const Route& route, const PackedObject& object);

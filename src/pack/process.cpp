@@ -1,6 +1,7 @@
 #include "pack/process.h"
 
 #include <fcntl.h>
+#include <fmt/ranges.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -69,6 +70,12 @@ Outcome run(const Command& command) {
     if (errno != EINTR) cannot_run(command, errno);
   }
   return {WIFEXITED(status) && WEXITSTATUS(status) == 0, std::move(output)};
+}
+
+std::string for_shell(std::span<const std::string> words) {
+  std::string line;
+  for (const std::string& word : words) line += fmt::format(" '{}'", fmt::join(split(word, '\''), "'\\''"));
+  return line;
 }
 
 std::optional<fs::path> find_program(const fs::path& name) {

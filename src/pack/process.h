@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "pack/files.h"
 
@@ -19,6 +20,9 @@ struct Outcome {
 };
 
 Outcome run(const Command& command);
+
+// Each word after a space, quoted for /bin/sh.
+std::string for_shell(std::span<const std::string> words);
 
 // Looks a bare name up in PATH. The result is absolute.
 std::optional<fs::path> find_program(const fs::path& name);

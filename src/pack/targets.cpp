@@ -33,20 +33,20 @@ using enum Reach;
 // Of the targets that one device can load, the later gets more from it.
 // clang-format off
 constexpr std::array<Target, 14> kTargets{{
-    {"sm_80",          "sm_80",   {kNvidia, 80},       32, 163 * kKiB, kAmpere,                        kLaterMinors},
-    {"sm_89",          "sm_89",   {kNvidia, 89},       32,  99 * kKiB, kAda,                           kLaterMinors},
-    {"sm_90",          "sm_90",   {kNvidia, 90},       32, 227 * kKiB, kHopper,                        kLaterMinors},
-    {"sm_90a",         "sm_90",   {kNvidia, 90, 'a'},  32, 227 * kKiB, kHopper | kSetMaxNReg | kWgmma, kOwnChip},
-    {"sm_100",         "sm_100",  {kNvidia, 100},      32, 227 * kKiB, kHopper,                        kLaterMinors},
-    {"sm_100f",        "sm_100",  {kNvidia, 100, 'f'}, 32, 227 * kKiB, kBlackwell,                     kLaterMinors},
-    {"sm_100a",        "sm_100",  {kNvidia, 100, 'a'}, 32, 227 * kKiB, kBlackwell,                     kOwnChip},
-    {"sm_103a",        "sm_100",  {kNvidia, 103, 'a'}, 32, 227 * kKiB, kBlackwell,                     kOwnChip},
-    {"sm_120",         "sm_120",  {kNvidia, 120},      32,  99 * kKiB, kHopper,                        kLaterMinors},
-    {"gfx90a",         "gfx90a",  {kAmd, 0x3f},        64,  64 * kKiB, kMfma,                          kOwnChip},
-    {"gfx942",         "gfx942",  {kAmd, 0x4c},        64,  64 * kKiB, kCdna3,                         kOwnChip},
-    {"gfx950",         "gfx950",  {kAmd, 0x4f},        64, 160 * kKiB, kCdna3 | kMfmaScaled,           kOwnChip},
-    {"gfx1250",        "gfx1250", {kAmd, 0x49},        32, 320 * kKiB, kGfx1250,                       kOwnChip},
-    {"gfx1250-strict", "gfx1250", {kAmd, 0xeb},        32, 320 * kKiB, kGfx1250Strict,                 kOwnChip},
+    {"sm_80",          "sm_80",   {kNvidia, 80},       {12, 8}, 32, 163 * kKiB, kAmpere,                        kLaterMinors},
+    {"sm_89",          "sm_89",   {kNvidia, 89},       {12, 8}, 32,  99 * kKiB, kAda,                           kLaterMinors},
+    {"sm_90",          "sm_90",   {kNvidia, 90},       {12, 8}, 32, 227 * kKiB, kHopper,                        kLaterMinors},
+    {"sm_90a",         "sm_90",   {kNvidia, 90, 'a'},  {12, 8}, 32, 227 * kKiB, kHopper | kSetMaxNReg | kWgmma, kOwnChip},
+    {"sm_100",         "sm_100",  {kNvidia, 100},      {12, 8}, 32, 227 * kKiB, kHopper,                        kLaterMinors},
+    {"sm_100f",        "sm_100",  {kNvidia, 100, 'f'}, {12, 9}, 32, 227 * kKiB, kBlackwell,                     kLaterMinors},
+    {"sm_100a",        "sm_100",  {kNvidia, 100, 'a'}, {12, 8}, 32, 227 * kKiB, kBlackwell,                     kOwnChip},
+    {"sm_103a",        "sm_100",  {kNvidia, 103, 'a'}, {12, 9}, 32, 227 * kKiB, kBlackwell,                     kOwnChip},
+    {"sm_120",         "sm_120",  {kNvidia, 120},      {12, 8}, 32,  99 * kKiB, kHopper,                        kLaterMinors},
+    {"gfx90a",         "gfx90a",  {kAmd, 0x3f},        {22, 0}, 64,  64 * kKiB, kMfma,                          kOwnChip},
+    {"gfx942",         "gfx942",  {kAmd, 0x4c},        {22, 0}, 64,  64 * kKiB, kCdna3,                         kOwnChip},
+    {"gfx950",         "gfx950",  {kAmd, 0x4f},        {22, 0}, 64, 160 * kKiB, kCdna3 | kMfmaScaled,           kOwnChip},
+    {"gfx1250",        "gfx1250", {kAmd, 0x49},        {22, 0}, 32, 320 * kKiB, kGfx1250,                       kOwnChip},
+    {"gfx1250-strict", "gfx1250", {kAmd, 0xeb},        {22, 0}, 32, 320 * kKiB, kGfx1250Strict,                 kOwnChip},
 }};
 // clang-format on
 
@@ -133,6 +133,8 @@ std::vector<TargetId> parse_targets(std::string_view list) {
                     [](const TargetId& id) { return std::tuple(id.target, id.sramecc, id.xnack); });
   return targets;
 }
+
+bool is_target(std::string_view text) { return try_parse(text).has_value(); }
 
 const Target* find_target(const ElfIdentity& identity) {
   const auto* found = std::ranges::find(kTargets, identity, &Target::elf);

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "pack/release.h"
+
 namespace sennit::pack {
 
 enum class Vendor { kNvidia, kAmd };
@@ -59,6 +61,7 @@ struct Target {
   std::string_view name;
   std::string_view family;  // the targets that share tuned rows, named after the plainest
   ElfIdentity elf;
+  Release oldest_compiler;  // of nvcc or Clang, that takes the sources for this target
   int wave_size;
   unsigned shared_bytes;  // the most that a block can have, on the roomiest device that loads the target
   Features features;
@@ -87,6 +90,7 @@ struct TargetId {
 TargetId parse_target(std::string_view text);
 std::vector<TargetId> parse_targets(std::string_view list);  // with commas; "release" stands for several
 
+bool is_target(std::string_view text);
 const Target* find_target(const ElfIdentity& identity);  // null if it is not in the table
 std::string cuda_name(const ElfIdentity& identity);      // also for those that are not
 std::string join_names(std::span<const TargetId> targets);

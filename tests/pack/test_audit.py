@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import subprocess
 
 import pytest
 from hypothesis import given, settings
@@ -112,6 +113,42 @@ def test_instructions_that_strict_silicon_lacks(tmp_path):
     data[0x30] = 0xEB  # no compiler here knows the target, so its flags are patched in
     path.write_bytes(data)
     assert findings(path) == ["instruction: 'k' uses wmma_fp8_k128, which gfx1250-strict lacks"]
+
+
+def without_arch_note(path):
+    """As NVIDIA's own assembler leaves the cubins that FlashInfer ships."""
+    path.write_bytes(path.read_bytes().replace(b"-arch sm_", b"-none sm_"))
+    return path
+
+
+def test_a_family_cubin_needs_no_note_of_its_target(tmp_path):
+    ptx = 'asm volatile("tcgen05.st.sync.aligned.32x32b.x1.b32 [%0], {%0};" :: "r"(*p));'
+    path = compile_object(tmp_path / "k.cubin", "sm_100f", f"{KERNEL} k(int* p) {{ {ptx} *p = 1; }}")
+    assert findings(without_arch_note(path), targets="sm_100f") == []
+    assert "target: is for sm_100f, but sm_100 was asked for" in findings(path, targets="sm_100")
+
+    path.write_bytes(path.read_bytes().replace(b"-none sm_100f", b"-arch sm_100 "))
+    assert findings(path) == ["instruction: 'k' uses tcgen05, which sm_100 lacks"]
+
+
+def test_a_cubin_that_could_be_for_two_targets_is_for_either(tmp_path):
+    path = compile_object(tmp_path / "k.cubin", "sm_100f", f"{KERNEL} k(int* p) {{ *p = 1; }}")
+    assert kinds(path, targets="sm_100") == {"target", "missing"}
+    assert findings(without_arch_note(path), targets="sm_100,sm_100f") == []
+    assert kinds(path, targets="sm_100a") == {"target", "missing"}
+
+
+def test_cubs_empty_kernel_and_a_device_library_are_not_hollow(tmp_path):
+    probe = (
+        "template <class T> __global__ void EmptyKernel() {} template __global__ void EmptyKernel<void>();"
+    )
+    path = compile_object(tmp_path / "k.cubin", "sm_80", f"namespace cub {{ {probe} }} {probe}")
+    assert findings(path) == ["hollow: entry point '_Z11EmptyKernelIvEvv' is hollow: it writes no memory"]
+
+    (tmp_path / "f.cu").write_text("__device__ int twice(int x) { return 2 * x; }")
+    for flags, expected in ((["-rdc=true"], []), ([], ["hollow: has no entry point"])):
+        subprocess.run([nvcc(), "-cubin", "-arch=sm_80", *flags, "f.cu"], check=True)
+        assert findings("f.cubin") == expected
 
 
 def test_nothing_to_audit_is_a_finding(tmp_path):

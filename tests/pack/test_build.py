@@ -8,7 +8,18 @@ import pytest
 
 from sennit import pack
 
-from .tools import BARE_NVCC, HEADER, SENNIT, Sources, clang, contents, findings, nvcc, relabel
+from .tools import (
+    BARE_NVCC,
+    HEADER,
+    SENNIT,
+    Sources,
+    clang,
+    contents,
+    findings,
+    needs_nvcc_12_9,
+    nvcc,
+    relabel,
+)
 
 SECOND = "mhc_portable_bf16_any"  # the second entry point of its object
 
@@ -64,6 +75,7 @@ def test_a_stale_cache_is_found_and_rebuilt_even_if_times_say_otherwise(build, s
 
 
 def test_the_cache_tells_exact_targets_and_compiler_versions_apart(build, sources, tmp_path):
+    needs_nvcc_12_9()
     compiler = wrapper(tmp_path / "nvcc", "")
     build("sm_100", nvcc=compiler)
     assert build("sm_100f", nvcc=compiler)["compiled"] == len(sources.jobs)
@@ -165,6 +177,54 @@ def test_what_is_wrong_before_any_job_is_named(build, sources, tmp_path):
     with pytest.raises(RuntimeError, match=r"params\.h.* differs from what this library was compiled with"):
         build()
     assert not (tmp_path / "pack").exists()
+
+
+def as_release(path, release):
+    return wrapper(path, f'[ "$1" = --version ] && exec echo "Cuda compilation tools, release {release}, V0"')
+
+
+def test_an_nvcc_too_old_for_the_sources_or_for_a_target_says_so(build, tmp_path):
+    with pytest.raises(
+        RuntimeError, match=r"release 12\.6.*too old for the sources, which need 12\.8 for sm_80"
+    ):
+        build(nvcc=as_release(tmp_path / "nvcc", "12.6"))
+    with pytest.raises(
+        RuntimeError, match=r"release 12\.8.*too old for the sources, which need 12\.9 for sm_100f"
+    ):
+        build("sm_80,sm_100f", nvcc=as_release(tmp_path / "nvcc", "12.8"))
+    assert not (tmp_path / "pack").exists()
+
+
+def test_each_target_gets_the_first_nvcc_that_is_new_enough(build, own_settings, tmp_path):
+    needs_nvcc_12_9()
+    (tmp_path / "cuda/bin").mkdir(parents=True)
+    as_release(tmp_path / "cuda/bin/nvcc", "12.8")
+    own_settings.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    plain, family = build("sm_80,sm_100f")["targets"]
+    assert "release 12.8" in plain["compiler"]
+    assert "release 12.8" not in family["compiler"]
+
+
+def test_pips_zig_serves_where_the_machines_clang_is_too_old(sennit, own_settings, tmp_path):
+    pytest.importorskip("ziglang")
+    programs = tmp_path / "bin"
+    programs.mkdir()
+    for name in ("rm", "mv", "cat", "ninja"):
+        if found := shutil.which(name):
+            (programs / name).symlink_to(found)
+    (programs / "clang++").write_text("#!/bin/sh\necho Debian clang version 14.0.6\n")
+    (programs / "clang++").chmod(0o755)
+    own_settings.setenv("PATH", str(programs))
+    own_settings.delenv("ROCM_PATH", raising=False)
+    sources = Sources(tmp_path / "src", "gfx950").folder
+    command = ["pack", "build", "--targets=gfx950", "--out=pack", "--cache=a $ cache", "--sources", sources]
+
+    status, text = sennit(*command, "--clang=clang++")
+    assert status == 1
+    assert "14.0.6): it is too old for the sources" in text
+    status, text = sennit(*command)
+    assert status == 0, text
+    assert findings("pack", "a $ cache", targets="gfx950") == []
 
 
 def test_an_sm_90_object_labelled_sm_90a_is_found(build, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from sennit import pack
 
-from .tools import KERNEL, compile_object
+from .tools import KERNEL, compile_object, needs_nvcc_12_9
 
 TARGETS = {target["name"]: target for target in pack.describe()["targets"]}
 
@@ -70,6 +70,18 @@ def test_cubins(tmp_path, target):
     assert read(tmp_path / "k.cubin", target, bodies, prologue) == expected
 
 
+def test_the_stores_that_blackwell_adds(tmp_path):
+    needs_nvcc_12_9()
+    ptx = {
+        "wide": "st.global.v4.b64 [%0], {%0, %0, %0, %0};",
+        "released": "st.async.release.gpu.global.b32 [%0], 1;",
+        "reduced": "red.async.release.gpu.global.add.u32 [%0], 1;",
+        "wide_load": "{ .reg .b64 a<4>; ld.volatile.global.v4.b64 {a0, a1, a2, a3}, [%0]; }",
+    }
+    bodies = {name: ("", f'asm volatile("{text}" :: "l"(p));') for name, text in ptx.items()}
+    assert read(tmp_path / "k.cubin", "sm_100", bodies) == {name: (name == "wide_load", []) for name in ptx}
+
+
 # Each constant below would read as a store if the scan took it for an instruction.
 GFX9_STORE, GFX12_STORE = "0xdc708000", "0xee068000"
 GFX9 = {
@@ -78,6 +90,7 @@ GFX9 = {
         "flat_atomic_add v[0:1], v2",
         "buffer_store_dwordx4 v[0:3], off, s[0:3], 0",
         "s_swappc_b64 s[0:1], s[2:3]",
+        "s_call_b64 s[0:1], 64",
     ],
     "idle": [
         f"v_mov_b32 v0, {GFX9_STORE}",
@@ -102,6 +115,7 @@ GFX12 = {
         "global_store_async_from_lds_b32 v0, v1, s[0:1]",
         "tensor_store_from_lds s[0:3], s[4:11]",
         "s_swap_pc_i64 s[0:1], s[2:3]",
+        "s_call_i64 s[0:1], 64",
     ],
     "idle": [
         f"v_mov_b32 v0, {GFX12_STORE}",
@@ -116,6 +130,7 @@ GFX12 = {
         "global_load_b32 v0, v1, s[0:1]",
         "global_prefetch_b8 v0, s[0:1]",
         "global_wb",
+        "global_wbinv",
         "scratch_store_b32 off, v0, s0",
     ],
 }
@@ -153,9 +168,21 @@ def test_hsacos(tmp_path, target, isa, features):
     assert {feature for used in features.values() for feature in used} == set(TARGETS[target]["features"])
 
 
-@pytest.mark.parametrize("target", ["sm_75", "gfx1100"])
-def test_targets_outside_the_table_are_named_and_read(tmp_path, target):
-    source = f"{KERNEL} hollow(int* p) {{}}\n{KERNEL} works(int* p) {{ *p = 1; }}"
+@pytest.mark.parametrize(
+    ("target", "store"),
+    [
+        ("sm_75", None),
+        ("gfx908", "s_store_dword s0, s[0:1], 0"),
+        ("gfx1030", "buffer_store_dword v0, off, s[0:3], 0"),
+        ("gfx1100", "buffer_store_b32 v0, off, s[0:3], 0"),
+        ("gfx1201", "buffer_store_b32 v0, off, s[0:3], s0"),
+        ("gfx1201", "buffer_store_d16_hi_format_x v0, off, s[0:3], s0"),
+        ("gfx12-generic", "image_store v0, v1, s[0:7] dmask:1 dim:SQ_RSRC_IMG_1D"),
+    ],
+)
+def test_targets_outside_the_table_are_named_and_read(tmp_path, target, store):
+    work = f'asm volatile("{store}");' if store else "*p = 1;"
+    source = f"{KERNEL} hollow(int* p) {{}}\n{KERNEL} works(int* p) {{ {work} }}"
     (found,) = pack.audit([compile_object(tmp_path / "k.co", target, source)])["objects"]
     assert found["target"].split()[0] == target
     assert [entry["hollow"] for entry in found["entries"]] == [True, False]

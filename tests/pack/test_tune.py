@@ -156,3 +156,17 @@ def test_a_logged_miss_is_tuned_and_the_row_changes_the_kernel(sennit, own_setti
     assert run_on_gpu() == by_rule
     pack.reload()
     assert run_on_gpu() == tuned
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_its_kernel_through_reloads():
+    workload = workloads.prepare(CALL.op, SHAPE, torch.device("cuda", 0))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = workload.run()
+    for _ in range(20):
+        pack.reload()
+        eager = workload.run()
+    graph.replay()
+    assert workload.fault(replayed) is None
+    assert all(map(torch.equal, replayed, eager))

@@ -21,8 +21,14 @@ BARE_NVCC = ("NVCC_APPEND_FLAGS", "-D__CUDA_RUNTIME_H__")
 
 @functools.cache
 def nvcc():
-    found = shutil.which("nvcc") or pack._packaged_nvcc() or shutil.which("/usr/local/cuda/bin/nvcc")
-    return str(found or pytest.skip("needs nvcc"))
+    found = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    return str(found or pack._packaged("nvidia", "cu*/bin/nvcc") or pytest.skip("needs nvcc"))
+
+
+@functools.cache
+def needs_nvcc_12_9():
+    if "release 12.8" in subprocess.check_output([nvcc(), "--version"], text=True):
+        pytest.skip("needs nvcc 12.9")
 
 
 @functools.cache
@@ -31,6 +37,8 @@ def clang():
 
 
 def compile_object(path, target, source):
+    if target in ("sm_100f", "sm_103a"):
+        needs_nvcc_12_9()
     text = path.with_suffix(".cu")
     text.write_text(source)
     if target.startswith("sm_"):

@@ -35,7 +35,7 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--sources", metavar="DIR", help="default: the kernel sources that ship with Sennit")
     parser.add_argument("--cache", metavar="DIR", help="default: ~/.cache/sennit")
     parser.add_argument("--nvcc", metavar="FILE", help="default: from CUDA_HOME, PATH or pip")
-    parser.add_argument("--clang", metavar="FILE", help="for AMD targets; default: from ROCM_PATH or PATH")
+    parser.add_argument("--clang", metavar="FILE", help="for AMD; default: from ROCM_PATH, PATH or pip")
     parser.add_argument("-j", "--jobs", type=int, default=0, metavar="N", help="compilers to run at once")
     parser.set_defaults(run=_build)
 

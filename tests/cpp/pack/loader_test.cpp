@@ -1,5 +1,7 @@
 #include <elf.h>
+#include <malloc.h>
 
+#include <list>
 #include <thread>
 
 #include "pack/dispatcher.h"
@@ -29,20 +31,22 @@ std::string toy_cubin(const Target& target, std::string_view tag) {
 
 class FakeGpu final : public device::Device {
  public:
-  explicit FakeGpu(std::string target, int max_shared_bytes = 227 * 1024)
-      : properties_{"fake", std::move(target), 132, max_shared_bytes, 13000} {}
+  explicit FakeGpu(std::string target, int max_shared_bytes = 227 * 1024, int driver_version = 13000)
+      : properties_{"fake", std::move(target), 132, max_shared_bytes, driver_version} {}
 
   std::vector<std::string> loaded;  // each object's tag
   std::vector<std::string> entries;
+  bool rejects_kernels = false;
 
   [[nodiscard]] const device::Properties& properties() const override { return properties_; }
   device::Module load(std::span<const std::byte> object) override {
     const auto tag = object.subspan(sizeof(Elf64_Ehdr) + sizeof(Elf64_Shdr));
     loaded.emplace_back(reinterpret_cast<const char*>(tag.data()), tag.size());
-    return reinterpret_cast<device::Module>(this);
+    return reinterpret_cast<device::Module>(&handles_.at(loaded.size()));
   }
   device::Kernel kernel(device::Module /*module*/, const std::string& entry,
                         unsigned /*shared_bytes*/) override {
+    if (rejects_kernels) fail(SENNIT_DEVICE_ERROR, "the image is invalid");
     entries.push_back(entry);
     return reinterpret_cast<device::Kernel>(&handles_.at(entries.size()));
   }
@@ -56,7 +60,7 @@ class FakeGpu final : public device::Device {
 
  private:
   device::Properties properties_;
-  std::array<char, 16> handles_{};
+  std::array<char, 256> handles_{};
 };
 
 using Strings = std::vector<std::string>;
@@ -64,10 +68,10 @@ constexpr Shape kShape{0, 8, 8};
 
 class PackLoader : public InFolder {
  protected:
-  Manifest write_pack(const std::string& name, std::string_view targets) {
+  Manifest write_pack(const std::string& name, std::string_view targets, const char* compiler = "toy") {
     Manifest manifest{"0.0.1", {}};
     for (const TargetPlan& plan : make_plan(toy::catalog(), parse_targets(targets), {}).targets) {
-      PackedTarget& packed = manifest.targets.emplace_back(PackedTarget{plan.target, "toy", {}, {}});
+      PackedTarget& packed = manifest.targets.emplace_back(PackedTarget{plan.target, compiler, {}, {}});
       for (const size_t op : plan.ops)
         packed.layouts[toy::catalog()[op].name] = library_layout(toy::catalog()[op]);
       for (const Job& job : plan.jobs) {
@@ -89,7 +93,7 @@ class PackLoader : public InFolder {
 
   std::unique_ptr<Dispatcher> open(const fs::path& miss_log = {}) {
     return std::make_unique<Dispatcher>(toy::catalog(), std::array{folder() / "user", folder() / "shipped"},
-                                        miss_log);
+                                        code_.emplace_back(), miss_log);
   }
 
   std::string kernel_on(FakeGpu& gpu, size_t op = toy::kGemm) {
@@ -101,6 +105,9 @@ class PackLoader : public InFolder {
     const testing::AssertionResult result = fails_with([&] { return kernel_on(gpu); }, phrases);
     return gpu.loaded.empty() ? result : testing::AssertionFailure() << "the driver was given an object";
   }
+
+ private:
+  std::list<LoadedCode> code_;  // each dispatcher stands for a process of its own
 };
 
 TEST_F(PackLoader, LoadsOnlyWhatACallNeedsOnceForEachDevice) {
@@ -182,6 +189,27 @@ TEST_F(PackLoader, ABrokenUserPackIsAnErrorAndNeverAFallback) {
   EXPECT_TRUE(refused({"is missing"}));
 }
 
+TEST_F(PackLoader, APackTooNewForTheDriverSaysSo) {
+  write_pack("shipped", "sm_90a", "Cuda compilation tools, release 13.1, V13.1.80");
+  FakeGpu old("sm_90", 227 * 1024, 12080);
+  EXPECT_TRUE(fails_with([&] { return kernel_on(old); }, {"shipped: is too new for the driver", "CUDA 13.1",
+                                                          "CUDA 12.8", "--targets sm_90a"}));
+  EXPECT_TRUE(old.loaded.empty());
+
+  // Within a major version only the driver can tell.
+  FakeGpu recent("sm_90", 227 * 1024, 13000);
+  EXPECT_EQ(kernel_on(recent), "plain");
+  FakeGpu choosy("sm_90", 227 * 1024, 13000);
+  choosy.rejects_kernels = true;
+  EXPECT_TRUE(
+      fails_with([&] { return kernel_on(choosy); },
+                 {"the image is invalid", "may be too new for the driver", "CUDA 13.1", "CUDA 13.0"}));
+
+  write_pack("user", "sm_90a", "Cuda compilation tools, release 12.8, V12.8.93");
+  EXPECT_EQ(kernel_on(old), "plain");
+  EXPECT_EQ(kernel_on(recent), "plain");
+}
+
 TEST_F(PackLoader, AnOutdatedOpIsPassedOverWithOneWarning) {
   Manifest old = write_pack("user", "sm_80,sm_90a");
   OpSpec other = toy::catalog()[toy::kGemm];
@@ -258,6 +286,55 @@ TEST_F(PackLoader, ARecordedRowOrAForcedKernelChangesWhatIsDispatched) {
   EXPECT_EQ(dispatched(kShape), "small");
 }
 // NOLINTEND(concurrency-mt-unsafe)
+
+// The devices below are static, since what `dispatch` loads on one stays for the life of the process.
+
+TEST_F(PackLoader, AReloadLoadsOnlyObjectsThatChanged) {
+  static FakeGpu gpu("sm_90");
+  const auto handle_from = [&](const char* pack) {
+    reload(toy::catalog(), std::array{folder() / pack});
+    return dispatch(toy::catalog(), toy::kGemm, kShape, gpu, 132).handle;
+  };
+  write_pack("one", "sm_90a");
+  write_pack("two", "sm_90a");
+  const device::Kernel one = handle_from("one");
+  const device::Kernel two = handle_from("two");
+  EXPECT_NE(one, two);
+  for (int i = 0; i < 10; ++i) {
+    ASSERT_EQ(handle_from("one"), one);
+    ASSERT_EQ(handle_from("two"), two);
+  }
+  EXPECT_EQ(gpu.loaded, (Strings{"one sm_90a-plain", "two sm_90a-plain"}));
+  EXPECT_EQ(gpu.entries.size(), 2);
+}
+
+TEST_F(PackLoader, ReloadsBesideCallsFreeWhatTheyReplace) {
+  static FakeGpu gpu("sm_90");
+  write_pack("user", "sm_90a");
+  std::string rows;
+  for (int n = 1; n <= 500; ++n) rows += fmt::format("sm_90a,132,toy.gemm,row,{},8,,small\n", n);
+  write_rows("user/t.csv", rows);
+  const auto call = [] {
+    EXPECT_EQ(dispatch(toy::catalog(), toy::kGemm, kShape, gpu, 132).spec->name, "small");
+  };
+  const auto heap_after = [&](int reloads) {
+    {
+      reload(toy::catalog(), std::array{folder() / "user"});
+      const std::jthread busy([&](const std::stop_token& stop) {
+        while (!stop.stop_requested()) call();
+      });
+      for (int i = 0; i < reloads; ++i) {
+        reload(toy::catalog(), std::array{folder() / "user"});
+        std::jthread(call).join();
+      }
+    }
+    call();
+    const struct mallinfo2 heap = mallinfo2();  // zeros under a sanitizer, which checks the freeing instead
+    return heap.uordblks + heap.hblkhd;
+  };
+  const size_t before = heap_after(2);
+  EXPECT_LT(heap_after(30), before + 4 * 500 * sizeof(Row));
+}
 
 TEST(PackSha256, MatchesTheStandardsExamples) {
   EXPECT_EQ(sha256("abc"), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
