@@ -12,6 +12,12 @@ constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
 bool ends_line(char c) { return c == '\n' || c == '\r'; }
 
+int count_line_endings(std::string_view text) {
+  int count = 0;
+  for (size_t i = 0; i < text.size(); ++i) count += ends_line(text[i]) && !text.substr(i).starts_with("\r\n");
+  return count;
+}
+
 // "1,048,576", with one kind of separator.
 std::optional<int64_t> parse_grouped(std::string_view text) {
   const size_t first = text.find_first_not_of("0123456789");
@@ -83,7 +89,7 @@ void Reader::read_cell(char delimiter, std::string& cell) {
     const size_t close = rest_.find('"', 1);
     if (close == std::string_view::npos) fail(SENNIT_INVALID_VALUE, "a quote is never closed");
     const std::string_view run = first ? rest_.substr(1, close - 1) : rest_.substr(0, close);
-    line_ += static_cast<int>(std::ranges::count(run, '\n'));
+    line_ += count_line_endings(run);
     cell += run;
     rest_.remove_prefix(close + 1);
   }

@@ -74,7 +74,9 @@ std::vector<Row> parse_table(const Catalog& catalog, std::string bytes, const st
   const std::string text = decode(std::move(bytes), file);
   std::vector<Row> rows;
   TableReader reader(catalog, text);
+  const bool is_log = text.starts_with(kLogTitle);  // people keep it beside their tables
   reader.for_each_row(file, [&] {
+    if (is_log && !reader.header().find("kernel")) return;
     if (const std::optional<Row> row = reader.row()) rows.push_back(*row);
   });
   return rows;
@@ -85,8 +87,9 @@ void Tables::add_layer(const Catalog& catalog, std::span<const fs::path> paths) 
   std::map<RowKey, size_t> seen;
   for (const fs::path& path : paths) {
     std::string bytes = read_file(path, kMostTableBytes);
-    if (bytes.starts_with(kLogTitle)) continue;  // people keep it beside their tables
+    const bool is_log = bytes.starts_with(kLogTitle);
     std::vector<Row> read = parse_table(catalog, std::move(bytes), path.string());
+    if (is_log && read.empty()) continue;
     files.push_back({path, layer, read.size()});
     for (Row& row : read) {
       row.file = files.size() - 1;

@@ -1,4 +1,5 @@
-// Walks a tuned table's text: past titles to the header, and then row by row.
+// Walks a tuned table's text: past titles to the header, and then row by row. A row is never passed over:
+// one that cannot be read where it stands is an error.
 #pragma once
 
 #include "core/status.h"
@@ -41,6 +42,11 @@ class TableReader {
   bool next();
   void find_header();
   bool take_header(const csv::Record& record, char delimiter);
+  void refuse_rows_above(csv::Reader titles, int header_line);
+  void refuse_swallowed_row() const;
+  void refuse_split_number() const;
+  [[nodiscard]] bool is_comment(csv::Reader at) const;
+  [[nodiscard]] bool reads(std::string_view column) const;  // others are the user's own
   [[nodiscard]] std::string_view cell(std::string_view column) const;
 
   const Catalog& catalog_;

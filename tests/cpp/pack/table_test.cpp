@@ -45,6 +45,10 @@ TEST_F(PackTable, ReadsAsPeopleSaveIt) {
            " SMALL ,16,\"4,096\",Block,Toy.Gemm,304.0,GFX942:sramecc+:xnack-,\"a, \"\"b\"\"\nc\"\n",
            "\ttarget\tsm_count\top\trecipe\tn\tm\tkernel\n# a comment\n0\tgfx942\t304\ttoy.gemm\tblock\t4 "
            "096\t16\tsmall\t\t\n",
+           "Target,gfx942,Op,toy.gemm\n# gfx942,304,toy.gemm,block,4096,8,plain\n" + clean +
+               "#gfx942,304,toy.gemm,block,4096,32,plain,1\n# Was it, \"perhaps, the clock, or not?\n",
+           "target,sm_count,op,kernel,recipe,n,m,\"time\n(us)\"\ngfx942,304,toy.gemm,small,block,4096,16,1.5,"
+           ",\n",
            "op,target\ntarget,sm_count,op,recipe,n,m,kernel\ngfx942,304,toy.gemm,block,4096,16,small\n"}) {
     EXPECT_EQ(summary(text), "gfx942 304 recipe=block n=4096 m=16 small\n") << text;
   }
