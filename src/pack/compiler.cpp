@@ -88,7 +88,7 @@ Compiler find_compiler(const TargetId& target, const CompilerPaths& paths, const
   std::string objections;
   const auto try_at = [&](const fs::path& path) -> std::optional<Compiler> {
     const std::string banner = run({{path, "--version"}}).output;
-    const Compiler compiler{path, std::string(line_with(banner, {"release", "version"}))};
+    Compiler compiler{path, std::string(line_with(banner, {"release", "version"}))};
     const std::string said = objection(compiler, target);
     if (said.empty()) return compiler;
     objections += fmt::format("\n  {} ({}): {}", path.string(), compiler.version, said);

@@ -1,5 +1,7 @@
 #include "pack/row_text.h"
 
+#include <algorithm>
+
 #include "pack/csv.h"
 #include "pack/targets.h"
 #include "pack/text.h"
