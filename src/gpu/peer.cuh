@@ -105,7 +105,7 @@ SENNIT_DEVICE void system_fence() { asm volatile("fence.acq_rel.sys;" ::: "memor
 
 SENNIT_DEVICE void system_acquire_fence() {
 #if __CUDA_ARCH__ >= 900
-  cuda::ptx::fence(cuda::ptx::sem_acquire, cuda::ptx::scope_sys);
+  asm volatile("fence.acquire.sys;" ::: "memory");
 #else
   system_fence();
 #endif

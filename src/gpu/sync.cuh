@@ -88,7 +88,7 @@ SENNIT_DEVICE void count_and_release(uint32_t& counter) {
 // Makes the reads that `poll` has done acquire, with no second trip to L2.
 SENNIT_DEVICE void acquire_fence() {
 #if __CUDA_ARCH__ >= 900
-  cuda::ptx::fence(cuda::ptx::sem_acquire, cuda::ptx::scope_gpu);
+  asm volatile("fence.acquire.gpu;" ::: "memory");  // which CUDA 12.8's cuda::ptx lacks
 #else
   cuda::ptx::fence(cuda::ptx::sem_acq_rel, cuda::ptx::scope_gpu);
 #endif

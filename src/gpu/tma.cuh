@@ -72,7 +72,9 @@ SENNIT_DEVICE void barrier_expect_more(uint64_t& barrier, uint32_t bytes) {
 }
 
 // Holds the barrier's phase open until this thread's copy_async calls so far have landed.
-SENNIT_DEVICE void barrier_await_copies(uint64_t& barrier) { cuda::ptx::cp_async_mbarrier_arrive(&barrier); }
+SENNIT_DEVICE void barrier_await_copies(uint64_t& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
 
 SENNIT_DEVICE void barrier_wait(uint64_t& barrier, uint32_t parity) {
   while (!cuda::ptx::mbarrier_try_wait_parity(&barrier, parity)) {
