@@ -30,25 +30,27 @@ def inductor_configs(others: Mapping[str, Any] | None = None) -> dict[str, Any]:
     Args:
         others: further Inductor settings. Shims and libraries among them are kept beside Sennit's.
     """
+    from sennit import _aoti_e8m0  # imports Inductor, which a process that only loads a package does without
+
     configs = dict(others or {})
     ours = {shim.op: list(map(shim.prototype, _aoti_shims.DEVICES)) for shim in _aoti_shims.shims()}
     configs[_SHIMS] = {**configs.get(_SHIMS, {}), **ours}
     # Inductor has no setting for a library's folder, but puts this text after `-l` in a command line.
     folder = _native.library_path("sennit_torch").parent
     configs[_LIBRARIES] = [*(configs.get(_LIBRARIES) or ()), f"sennit_torch -L{shlex.quote(str(folder))}"]
-    return configs
+    return _aoti_e8m0.with_e8m0(configs)
 
 
 def route_scaled_mm(program: ExportedProgram, *, keep_unserved: bool = False) -> int:
-    """Sends the program's `aten._scaled_mm` and `aten._scaled_mm_v2` calls to Sennit, and returns how many.
+    """Sends the program's `_scaled_mm`, `scaled_mm` and `scaled_addmm` calls to Sennit, and returns how many.
 
     The program is changed in place. Each call keeps PyTorch's meaning: without an `out_dtype`, for one,
     the result has the type of the first operand.
 
     Args:
         program: from `torch.export.export`.
-        keep_unserved: leaves a call that Sennit cannot serve to PyTorch, with a warning that says why.
-            By default such a call raises ValueError, and nothing is changed.
+        keep_unserved: leaves a scaled product that Sennit cannot serve to PyTorch, with a warning that
+            says why. By default such a call raises ValueError, and nothing is changed.
     """
     if not isinstance(program, ExportedProgram):
         raise TypeError(f"program: expected an ExportedProgram, got {type(program).__name__}")

@@ -7,7 +7,7 @@ from torch.nn.functional import ScalingType, scaled_mm
 from fp8.cases import E4M3, E5M2
 from mhc.cases import DISTINCT_NUMBERS, OPS, PER_TOKEN, Case, Result, make_case
 from mhc.reference import Numbers
-from sennit import _mhc_ops, fp8, mhc
+from sennit import _mhc_ops, aoti, fp8, mhc
 
 HIDDEN, FEATURES = 1024, 256
 
@@ -59,6 +59,18 @@ LISTS = {
     },
     "fast, scale_b absent": {"scale_b": [None, "quarter", None], "scale_a": None, "use_fast_accum": True},
 }
+
+
+def compile_package(program, path, settings=None):
+    quick = {
+        "cpp.vec_isa_ok": False,
+        "compile_threads": 1,
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.precompile_headers": False,  # which pays only after several compilations
+    }
+    configs = aoti.inductor_configs(quick | (settings or {}))
+    torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=configs)
+    return path
 
 
 def make_inputs(device, tokens):

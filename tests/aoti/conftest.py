@@ -14,7 +14,7 @@ from torch.utils.cpp_extension import CUDA_HOME
 from sennit import aoti
 from sennit._native import PREFIX
 
-from .cases import EveryCall, make_inputs
+from .cases import EveryCall, compile_package, make_inputs
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/aoti"
 
@@ -79,15 +79,7 @@ def package(target, runner_build, example_export, tmp_path_factory):
     program = torch.export.export(model, make_inputs(target, 8), dynamic_shapes=[tokens] * 5)
     model.torch_products = False
     routed = aoti.route_scaled_mm(program)
-    quick = {
-        "cpp.vec_isa_ok": False,
-        "compile_threads": 1,
-        "aot_inductor.compile_wrapper_opt_level": "O0",
-        "aot_inductor.precompile_headers": False,  # which pays only from the second compilation on
-    }
-    path = tmp_path_factory.mktemp("package") / "every-call.pt2"
-    configs = aoti.inductor_configs(quick)
-    torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=configs)
+    path = compile_package(program, tmp_path_factory.mktemp("package") / "every-call.pt2")
     return Package(path, model, routed)
 
 

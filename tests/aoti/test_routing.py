@@ -11,6 +11,12 @@ from .cases import BLOCKS, E4M3, E5M2
 
 M, K, N = 32, 512, 256
 
+RECIPES = {
+    "tensor": (ScalingType.TensorWise,) * 2,
+    "row": (ScalingType.RowWise,) * 2,
+    "block": (ScalingType.BlockWise1x128, ScalingType.BlockWise128x128),
+}
+
 
 class Calling(torch.nn.Module):
     def __init__(self, function):
@@ -36,7 +42,7 @@ def export(function, arguments):
 def products(program):
     graphs = [module.graph for module in program.graph_module.modules()]
     targets = [str(node.target) for graph in graphs for node in graph.nodes]
-    return [target.split(".")[0] for target in targets if "scaled_mm" in target]
+    return [target.split(".")[0] for target in targets if "scaled_" in target]
 
 
 def v2(kind_a, kind_b, **options):
@@ -68,16 +74,14 @@ def test_the_result_is_pytorchs_within_rounding():
     assert (got - product(*arguments)).norm() <= 3e-4 * got.norm()
 
 
-@pytest.mark.parametrize(
-    ("recipe", "kinds"),
-    [
-        ("tensor", (ScalingType.TensorWise,) * 2),
-        ("row", (ScalingType.RowWise,) * 2),
-        ("block", (ScalingType.BlockWise1x128, ScalingType.BlockWise128x128)),
-    ],
-)
-def test_the_second_form_with_each_recipe(recipe, kinds):
-    assert_becomes(v2(*kinds), operands(recipe))
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_second_form_with_each_recipe(recipe):
+    assert_becomes(v2(*RECIPES[recipe]), operands(recipe))
+
+
+@pytest.mark.parametrize("dims", [(1, 0), (-1, -2), (1, -2), (-1, 0)], ids=str)
+def test_each_spelling_of_the_usual_contraction(dims):
+    assert_becomes(v2(*RECIPES["tensor"], contraction_dim=dims), operands("tensor"))
 
 
 def test_a_product_inside_a_subgraph():
@@ -133,6 +137,28 @@ def test_what_sennit_cannot_serve_is_refused_or_left_with_a_warning(reason):
     with pytest.warns(UserWarning, match=f"left to PyTorch: _scaled_mm.*{reason}"):
         assert aoti.route_scaled_mm(program, keep_unserved=True) == 1
     assert products(program) == ["sennit", "aten"]
+
+
+def test_a_grouped_product_is_refused():
+    a, b, scale_a, scale_b = operands("row")
+    program = export(torch._scaled_grouped_mm, (a[None], b[None], scale_a.t(), scale_b))
+    with pytest.raises(ValueError, match="Sennit has nothing like aten::_scaled_grouped_mm"):
+        aoti.route_scaled_mm(program)
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_another_librarys_product_is_refused_and_sennits_own_is_passed_over(functional):
+    def both(*arguments):
+        out = fp8.scaled_mm(*arguments)
+        torch.ops.engine.fast_scaled_mm(out, *arguments[:2])
+        return out
+
+    with torch.library._scoped_library("engine", "DEF") as library:
+        library.define("fast_scaled_mm(Tensor(a!) out, Tensor a, Tensor b) -> ()")
+        library.impl("fast_scaled_mm", lambda *_: None, "Meta")
+        program = export(both, operands("tensor"))
+        with pytest.raises(ValueError, match=r"PyTorch\.\n  \w+: .* nothing like engine::fast_scaled_mm$"):
+            aoti.route_scaled_mm(program.run_decompositions({}) if functional else program)
 
 
 def test_a_module_is_not_a_program():
