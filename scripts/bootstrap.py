@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import site
 import subprocess
@@ -21,6 +22,7 @@ PYTHON = VENV / "bin" / "python"
 OLDEST_PYTHON = (3, 10)
 OLDEST_TORCH = (2, 11)
 OLDEST_NVCC = (12, 8)
+OLDEST_NVCC_FOR_EVERY_TARGET = (12, 9)
 RECENT_CLANGS = (22, 23, 24)
 BUILD_TOOLS = ["pip>=23.1", "cmake>=3.25", "ninja"]
 
@@ -37,20 +39,24 @@ def has_recent_torch():
         return False
 
 
+def targets():
+    return os.environ.get("SENNIT_TARGETS", "").lower() or "release"
+
+
 def has_recent_nvcc():
     """Looks where cmake/Dependencies.cmake does."""
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-    for nvcc in filter(None, map(shutil.which, ["nvcc", *(f"{home}/bin/nvcc" for home in homes if home)])):
+    oldest = OLDEST_NVCC_FOR_EVERY_TARGET if re.search("release|sm_100f|sm_103a", targets()) else OLDEST_NVCC
+    named = [f"{home}/bin/nvcc" for home in map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")) if home]
+    for nvcc in filter(None, map(shutil.which, [*named, "nvcc", "/usr/local/cuda/bin/nvcc"])):
         banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-        if version_in(banner.partition("release")[2]) >= OLDEST_NVCC:
-            return True
+        if (version := version_in(banner.partition("release")[2])) >= OLDEST_NVCC:
+            return version >= oldest  # CMake takes this one, and PyPI's for the targets that it lacks
     return False
 
 
 def needs_clang():
     """Whether AMD kernels will be built on a machine that has no recent Clang."""
-    targets = os.environ.get("SENNIT_TARGETS", "").lower() or "release"
-    wanted = Path("/dev/kfd").exists() if targets == "native" else re.search("release|gfx", targets)
+    wanted = Path("/dev/kfd").exists() if targets() == "native" else re.search("release|gfx", targets())
     return wanted and not any(
         shutil.which(f"clang++-{n}") and shutil.which(f"lld-{n}") for n in RECENT_CLANGS
     )
@@ -92,6 +98,22 @@ def complete_toolkit():
             for header in Path(folder).glob("nvidia/cu13/include/*"):
                 if not os.path.lexists(include / header.name):
                     (include / header.name).symlink_to(header)
+
+
+def forward_programs(wanted):
+    """A package that is reused keeps its programs, such as ctest, in a folder that PATH may not have."""
+    for requirement in wanted:
+        package = importlib.metadata.distribution(re.match(r"[\w.-]+", requirement)[0])
+        scripts = package.entry_points.select(group="console_scripts").names
+        for file in package.files or ():
+            if file.parts[0] != ".." or file.parent.name != "bin":
+                continue
+            program, launcher = Path(file.locate()).resolve(), PYTHON.with_name(file.name)
+            if program.is_file() and program != launcher.resolve():
+                # A script names the Python that installed it, which does not see what is in .venv.
+                command = [PYTHON, program] if file.name in scripts else [program]
+                launcher.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+                launcher.chmod(0o755)
 
 
 def requirements(groups):
@@ -138,6 +160,7 @@ def main():
     if pip("--no-index", *wanted, capture_output=True).returncode != 0:
         pip(*wanted, check=True)
     complete_toolkit()
+    forward_programs(wanted)
     if args.install:
         tests = "ON" if "test" in args.group else "OFF"
         settings = ["-Cbuild-dir=build/venv", f"-Ccmake.define.SENNIT_TESTS={tests}"]
