@@ -66,7 +66,9 @@ if(NOT SENNIT_NVCC)
 endif()
 file(REAL_PATH ${SENNIT_NVCC} nvcc)
 cmake_path(GET nvcc PARENT_PATH cuda_bin)
-find_path(cuda_include cuda.h HINTS ${cuda_bin}/../include ENV CUDA_HOME PATH_SUFFIXES include NO_CACHE REQUIRED)
+file(GLOB cuda_platforms ${cuda_bin}/../targets/*)  # conda's toolkit has its headers only there
+find_path(cuda_include cuda.h HINTS ${cuda_bin}/../include ${cuda_platforms} ENV CUDA_HOME
+  PATH_SUFFIXES include NO_CACHE REQUIRED)
 message(STATUS "Found nvcc: ${SENNIT_NVCC}")
 
 add_library(sennit_fmt STATIC ${CMAKE_CURRENT_LIST_DIR}/fmt.cpp)
