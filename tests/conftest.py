@@ -4,8 +4,11 @@ import gc
 import os
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
+
+import torch_path
+
+torch_path.avoid_spaces()
 
 # Read when CUDA starts. Ranks of one process would wait for each other in a shared hardware queue.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -45,6 +48,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    import torch  # only now that its path is settled
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU, and PyTorch sees none")
 

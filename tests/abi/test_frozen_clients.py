@@ -33,9 +33,8 @@ def build_and_run(release, name, folder, libraries):
 @each_release
 @pytest.mark.parametrize("name", ["client", "shims"])
 def test_a_client_sees_none_of_todays_headers(release, name):
-    headers = [
-        word for word in compiler(release, "-MM", release / f"{name}.c").split() if word.endswith(".h")
-    ]
+    words = shlex.split(compiler(release, "-MM", release / f"{name}.c"))  # which escapes a path's spaces
+    headers = [word for word in words if word.endswith(".h")]
     assert {Path(header).name for header in headers if not header.startswith(str(release))} == {"dlpack.h"}
 
 

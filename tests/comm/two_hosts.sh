@@ -16,7 +16,7 @@ run_rank() {
     ip address add 10.0.0.$(($1 + 1))/24 dev cable
     ip link set lo up
     ip link set cable up
-    exec ${PYTHON:-python} -c 'from comm.test_fallback import on_a_host_of_its_own as run; run()'"
+    exec \"\${PYTHON:-python}\" -c 'from comm.test_fallback import on_a_host_of_its_own as run; run()'"
 }
 run_rank 1 &
 run_rank 0

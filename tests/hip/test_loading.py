@@ -22,7 +22,7 @@ try:
     print(*(_native.describe(_native.Device(_native.ROCM, i)).target for i in range(count)))
 except RuntimeError as error:
     print(error)
-print(*{line.split()[-1] for line in open("/proc/self/maps") if "libamdhip64" in line})
+sys.stdout.writelines({line[line.index("/"):] for line in open("/proc/self/maps") if "libamdhip64" in line})
 """
 
 
@@ -30,8 +30,8 @@ def cards(*loaded, **settings):
     """What Sennit says of the cards, and the copies of HIP that its process then holds."""
     environment = {**os.environ, "HIP_DOUBLE_CARDS": "gfx950", **settings}
     output = subprocess.check_output([sys.executable, "-c", CARDS, *loaded], env=environment, text=True)
-    said, copies = output.splitlines()
-    return said, [Path(copy) for copy in copies.split()]
+    said, *copies = output.splitlines()
+    return said, [Path(copy) for copy in copies]
 
 
 def copy_to(path):
