@@ -80,7 +80,7 @@ typedef struct sennit_fp8_scaled_mm_args {
   const DLTensor* scale_b;      /* optional */
   const DLTensor* bias;         /* optional: [N] or [1, N] bf16, fp16 or fp32 */
   const DLTensor* scale_result; /* optional: one fp32 value. It applies whatever the type of out. */
-  /* Default 0. If 1, sums may stay in the tensor cores' narrower accumulators for all of K. */
+  /* 0 or 1, and changes nothing: each 128 of K is added in fp32 either way. */
   const int32_t* use_fast_accum;
 
   const DLTensor* out;      /* [M, N] bf16, fp16, fp32 or FP8 */
