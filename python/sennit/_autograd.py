@@ -4,7 +4,7 @@ This is the kernel that PyTorch generates for its own ops, so it also serves eac
 `torch.library.register_autograd` serves neither that nor an op that fills a tensor, and drops tangents.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,50 +26,61 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def kernel_of(op: Op) -> Callable[..., Any]:
-    """For the Autograd key, with the key set."""
-    fill = version_kernel_of(op)
-    fills = bool(_schema.written(op))
-
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        if in_forward_mode():
-            _refuse_tangents(op, arguments)
-        sources = (
-            [t for t in _schema.tensors(op, arguments) if t.requires_grad] if torch.is_grad_enabled() else ()
-        )
-        if not sources:
-            return fill(keys, *arguments)
-        if fills:
-            _check_fillable(op, arguments)
-        results = fill(keys, *arguments)
-        with enable_single_level_autograd_function():
-            if op in BACKWARD_PASSES:
-                return BACKWARD_PASSES[op].apply(*arguments, op, [results])
-            for tensor in _schema.filled(op, arguments):  # one at a time, or none could be a view
-                _Filled.apply(tensor, *sources, op)
-            return None if results is None else _Returned.apply(*sources, op, [results])
-
-    return kernel
+def call(op: Op, arguments: Sequence[Any]) -> Any:
+    """`op(*arguments)`. A call that asks for no derivative skips the kernel, which would double its time."""
+    if torch.compiler.is_compiling() or in_forward_mode() or torch._C._are_functorch_transforms_active():
+        return op(*arguments)
+    if torch.is_inference_mode_enabled() and not _schema.written(op):  # there is no kernel to skip
+        return op(*arguments)
+    tensors = _schema.tensors(op, arguments)
+    if torch.overrides.has_torch_function(tensors) or _needs_gradient(tensors):
+        return op(*arguments)
+    return _below_autograd(op, arguments)
 
 
-def version_kernel_of(op: Op) -> Callable[..., Any]:
-    """Runs the op, and tells autograd which tensors have changed. Inference mode reaches only this part."""
-    below = torch._C._after_ADInplaceOrView_keyset
-    fills = bool(_schema.written(op))
+def kernel(op: Op, keys: Any, *arguments: Any) -> Any:
+    """For the Autograd key."""
+    tensors = _schema.tensors(op, arguments)
+    if in_forward_mode():
+        _refuse_tangents(op, tensors)
+    if not _needs_gradient(tensors):
+        return _below_autograd(op, arguments, keys)
+    if _schema.written(op):
+        _check_fillable(op, arguments)
+    results = _below_autograd(op, arguments, keys)
+    with enable_single_level_autograd_function():
+        if op in BACKWARD_PASSES:
+            return BACKWARD_PASSES[op].apply(*arguments, op, [results])
+        sources = [tensor for tensor in tensors if tensor.requires_grad]
+        for tensor in _schema.filled(op, arguments):  # one at a time, or none could be a view
+            _Filled.apply(tensor, *sources, op)
+        return None if results is None else _Returned.apply(*sources, op, [results])
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            results = op.redispatch(keys & below, *arguments)
-        if fills:
-            torch._C._increment_version(_schema.filled(op, arguments))
-        return results
 
-    return kernel
+def version_kernel(op: Op, keys: Any, *arguments: Any) -> Any:
+    """For the ADInplaceOrView key, which inference mode reaches without the other."""
+    return _below_autograd(op, arguments, keys)
 
 
-def _refuse_tangents(op: Op, arguments: Sequence[Any]) -> None:
+def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
+def _below_autograd(op: Op, arguments: Sequence[Any], keys: Any = None) -> Any:
+    """Runs the op, and tells autograd which tensors have changed."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        if keys is None:
+            results = op(*arguments)
+        else:
+            results = op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *arguments)
+    if filled := _schema.filled(op, arguments):
+        torch._C._increment_version(filled)
+    return results
+
+
+def _refuse_tangents(op: Op, tensors: Sequence[Tensor]) -> None:
     if torch._C._is_fwd_grad_enabled() and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in _schema.tensors(op, arguments)
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise NotImplementedError(
             f"{_schema.title(op)} has no forward-mode derivative, which jvp, jacfwd and hessian need. "

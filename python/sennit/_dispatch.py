@@ -12,9 +12,9 @@ from sennit._schema import LIBRARY, Op
 
 
 def register(op: Op) -> None:
-    LIBRARY.impl(op, _autograd.kernel_of(op), "Autograd", with_keyset=True)
+    LIBRARY.impl(op, functools.partial(_autograd.kernel, op), "Autograd", with_keyset=True)
     if _schema.written(op):
-        LIBRARY.impl(op, _autograd.version_kernel_of(op), "ADInplaceOrView", with_keyset=True)
+        LIBRARY.impl(op, functools.partial(_autograd.version_kernel, op), "ADInplaceOrView", with_keyset=True)
     for key in ("Negative", "Conjugate", "ZeroTensor"):
         LIBRARY.impl(op, functools.partial(_with_plain_tensors, op), key)
     torch.library.register_vmap(op, functools.partial(_for_each_in_batch, op), lib=LIBRARY)

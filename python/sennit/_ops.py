@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sennit import _dispatch, _native, _schema
+from sennit import _autograd, _dispatch, _native, _schema
 from sennit._schema import Op as Op
 from sennit._schema import refusal as refusal
 
@@ -49,7 +49,7 @@ def expect_tensor(name: str, value: object, dtype: torch.dtype | None = None) ->
 def call(op: Op, arguments: Sequence[object], names: Mapping[str, str] | None = None) -> Any:
     """Calls `op`. `names` gives the caller's spelling of arguments, where it is not the schema's."""
     try:
-        return op(*arguments)
+        return _autograd.call(op, arguments)
     except RuntimeError as error:
         explained = _explain(error, op, arguments, names or {})
         if explained is None:
