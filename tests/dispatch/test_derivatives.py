@@ -202,6 +202,7 @@ def test_vmap_over_weights_and_over_products(device):
 @pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
 )
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_a_trace_is_right_or_refused():
     case = small("cpu")
     for op in BOUNDARY_OPS:

@@ -79,6 +79,7 @@ def test_whatever_watches_ops_sees_the_op(dispatched, watcher):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_a_trace_records_the_op():
     case = make_case("cpu", 3, 256)
     traced = torch.jit.trace(lambda x: case.but(x=x).run("post").residual, case.x)
