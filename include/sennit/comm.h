@@ -39,8 +39,8 @@ typedef struct sennit_comm_config {
   int32_t world_size;
   size_t max_bytes;       /* of a call's x; the same on every rank */
   double timeout_seconds; /* for each wait, up to a million */
-  /* Optional. A call that has waited long on the CPU asks this now and then, on its own thread. If the answer
-   * is not 0, the communicator fails at once on every rank. */
+  /* Optional. A CPU call on the process's main thread asks this now and then, once it has waited long. If the
+   * answer is not 0, the communicator fails at once on every rank. */
   int32_t (*interrupted)(void* closure);
   void* closure;
 } sennit_comm_config;

@@ -4,19 +4,24 @@ This is the kernel that PyTorch generates for its own ops, so it also serves eac
 `torch.library.register_autograd` serves neither that nor an op that fills a tensor, and drops tangents.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from sennit import _schema
 from sennit._schema import Op
 
-Node: Any = torch.autograd.function._SingleLevelFunction
+
+class Node(torch.autograd.function._SingleLevelFunction):
+    """A `torch.autograd.Function` that is applied within an op, once for each level of `torch.func`."""
+
+    apply: Callable[..., Any]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
 
 BACKWARD_PASSES: dict[Op, Any] = {}
 """A `Node` whose forward takes the op's arguments, the op and its results, and returns those results."""
@@ -51,6 +56,7 @@ def kernel(op: Op, keys: Any, *arguments: Any) -> Any:
     with enable_single_level_autograd_function():
         if op in BACKWARD_PASSES:
             return BACKWARD_PASSES[op].apply(*arguments, op, [results])
+        _forget_earlier_fills(op, arguments, tensors)
         sources = [tensor for tensor in tensors if tensor.requires_grad]
         for tensor in _schema.filled(op, arguments):  # one at a time, or none could be a view
             _Filled.apply(tensor, *sources, op)
@@ -102,6 +108,15 @@ def _check_fillable(op: Op, arguments: Sequence[Any]) -> None:
                 )
 
 
+def _forget_earlier_fills(op: Op, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+    """Or a buffer that a loop fills, with no `no_grad`, would keep the graph of every step."""
+    for buffer in _schema.filled(op, arguments):
+        uses = sum(buffer is tensor or buffer is tensor._base for tensor in tensors)
+        was_filled = getattr(buffer.grad_fn, "_forward_cls", None) is _Filled and buffer._base is None
+        if was_filled and uses == 1 and not torch.compiler.is_compiling():
+            buffer.detach_()
+
+
 def _no_backward(op: Op) -> str:
     return (
         f"{_schema.title(op)} has no backward pass. Only the ops of sennit.mhc have one, if called without "
@@ -109,7 +124,7 @@ def _no_backward(op: Op) -> str:
     )
 
 
-class _Refusing(Node):  # type: ignore[misc]
+class _Refusing(Node):
     @staticmethod
     def remember(ctx: Any, sources: Sequence[Tensor], op: Op) -> None:
         ctx.set_materialize_grads(False)
@@ -118,9 +133,10 @@ class _Refusing(Node):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        is_fp8 = any(gradient is not None and gradient.element_size() == 1 for gradient in upstream)
         gradients = [
-            missing_gradient(upstream, _no_backward(ctx.op), *source) if needed else None
-            for source, needed in zip(ctx.sources, ctx.needs_input_grad, strict=False)
+            missing_gradient(upstream, _no_backward(ctx.op), shape, dtype, is_fp8) if needed else None
+            for (shape, dtype), needed in zip(ctx.sources, ctx.needs_input_grad, strict=False)
         ]
         return *gradients, None, None
 
@@ -143,37 +159,38 @@ class _Filled(_Refusing):
 
 
 def missing_gradient(
-    upstream: Sequence[Tensor | None], reason: str, shape: Sequence[int], dtype: torch.dtype
+    upstream: Sequence[Tensor | None],
+    reason: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    even_if_zero: bool,
 ) -> Tensor | None:
-    """Raises if any gradient is there. While a backward pass is traced, returns one that raises when run."""
+    """Zeros for an `upstream` of zeros, and otherwise an error.
+
+    A compiled graph, checkpointing and FSDP send zeros to each output that nothing used. In FP8, zeros may
+    also be what is left of a small gradient. It is an op, since the compiler traces passes that never run.
+    """
     given = [gradient for gradient in upstream if gradient is not None]
-    if not given:
-        return None
-    if not (torch.compiler.is_compiling() or is_fake(given[0])):
-        raise NotImplementedError(reason)
-    gradient: Tensor = torch.ops.sennit._missing_gradient(given, reason, shape, dtype)
-    return gradient
+    return _MISSING_GRADIENT(given, reason, shape, dtype, even_if_zero) if given else None
 
 
 def _zero_or_error(
-    upstream: Sequence[Tensor], reason: str, shape: Sequence[int], dtype: torch.dtype
+    upstream: Sequence[Tensor], reason: str, shape: Sequence[int], dtype: torch.dtype, even_if_zero: bool
 ) -> Tensor:
-    """A compiled backward pass gets zeros for each output that nothing used, and their gradient is zero."""
-    reached = torch.stack([_is_nonzero(gradient).any() for gradient in upstream]).any()
+    # FP8 goes by its bytes: a small negative gradient leaves its sign, and e8m0's zero is its least value.
+    values = (
+        gradient.view(torch.uint8) if gradient.element_size() == 1 else gradient for gradient in upstream
+    )
+    reached = torch.stack([(each != 0).any() for each in values]).any()
     is_captured = reached.is_cuda and torch.cuda.is_current_stream_capturing()  # a replay cannot raise
-    if not is_captured and reached:
+    if even_if_zero or (not is_captured and reached):
         raise NotImplementedError(reason)
     return upstream[0].new_empty(shape, dtype=dtype).copy_(torch.where(reached, torch.nan, 0.0))
 
 
-def _is_nonzero(gradient: Tensor) -> Tensor:
-    if gradient.dtype == torch.float8_e8m0fnu:  # it has no zero, and its least value stands for one
-        return gradient.view(torch.uint8) != 0
-    return (gradient.float() if gradient.element_size() == 1 else gradient) != 0
-
-
-_schema.define(
-    "_missing_gradient(Tensor[] upstream, str reason, SymInt[] shape, ScalarType dtype) -> Tensor",
+_MISSING_GRADIENT = _schema.define(
+    "_missing_gradient(Tensor[] upstream, str reason, SymInt[] shape, ScalarType dtype, bool even_if_zero)"
+    " -> Tensor",
     _zero_or_error,
-    lambda upstream, reason, shape, dtype: upstream[0].new_empty(shape, dtype=dtype),
+    lambda upstream, reason, shape, dtype, even_if_zero: upstream[0].new_empty(shape, dtype=dtype),
 )

@@ -34,7 +34,7 @@ def _parameters(op: _ops.Op) -> list[str]:
     return [parameter.name for parameter in op._schema.arguments]
 
 
-class SennitMhc(_autograd.Node):  # type: ignore[misc]
+class SennitMhc(_autograd.Node):
     """The backward pass of each functional mHC op."""
 
     @staticmethod
@@ -52,12 +52,13 @@ class SennitMhc(_autograd.Node):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         upstream = dict(zip(ctx.outputs, given, strict=False))
+        only_fp8 = all(gradient is None for gradient in upstream.values())
         zero = _autograd.missing_gradient(
-            given[len(upstream) :], _NO_FP8_GRADIENT, ctx.mix_shape, torch.float32
+            given[len(upstream) :], _NO_FP8_GRADIENT, ctx.mix_shape, torch.float32, even_if_zero=only_fp8
         )
         if zero is not None:  # the compiler would drop a check whose result is not used
             upstream["post_mix"] = zero if upstream["post_mix"] is None else upstream["post_mix"] + zero
-        if all(gradient is None for gradient in upstream.values()):
+        elif only_fp8:
             return (None,) * len(ctx.needs_input_grad)
         needed = dict(zip(ctx.parameters, ctx.needs_input_grad, strict=False))
         wanted = sum(1 << bit for bit, name in enumerate(_INPUTS) if needed.get(name))

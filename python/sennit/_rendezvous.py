@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 _GAVE_UP = "gave up"
 _GREETINGS = "greetings"
+_FIRST_LEAVE = 1 << 24  # one counter holds two counts, so that a rank leaves in one request
 _BUSY_SECONDS, _LONGEST_NAP = 0.002, 0.1
 
 _namespaces = {_GREETINGS}  # each that this process has been in
@@ -44,8 +45,10 @@ class Rendezvous:
         self.world_size = group.size()
         self.timeout = timeout
         self.failure: str | None = None
-        self._group = weakref.ref(group)  # or a store's server would outlive destroy_process_group
+        # Or a store's server would outlive destroy_process_group.
+        self._group: Callable[[], dist.ProcessGroup | None] = weakref.ref(group)
         self._round = 0
+        self._has_left = False
         with self._failing_with_the_store():
             try:
                 self._namespace = self._greet()
@@ -83,19 +86,27 @@ class Rendezvous:
 
     def announce(self, event: str) -> None:
         """This and the next two are for closing, which goes on whatever has failed."""
-        with contextlib.suppress(dist.DistError):
+        with self._unless_the_store_is_lost():
             self._store(self._namespace).set(f"{event}/{self.rank}", "")
 
     def all_announce(self, event: str, seconds: float = 0) -> bool:
-        with contextlib.suppress(dist.DistError):
+        with self._unless_the_store_is_lost():
             store, keys = self._store(self._namespace), self._keys(event)
             return _poll(lambda: store.check(keys), seconds)
         return False
 
-    def leave(self) -> None:
-        """After this rank's last look at the store. The last to leave clears it."""
-        with contextlib.suppress(dist.DistError):
-            if self._store(self._namespace).add("left", 1) == self.world_size:
+    def leave(self, *, for_good: bool = True, patience: float = 0) -> None:
+        """After a look at the store, which with `for_good` is this rank's last. The last to go clears it.
+
+        Rank 0 usually holds the store, so with `patience` it first waits for the others to leave either way.
+        """
+        step = int(for_good) + (0 if self._has_left else _FIRST_LEAVE)
+        self._has_left = True
+        with self._unless_the_store_is_lost():
+            store = self._store(self._namespace)
+            if self.rank == 0 and patience > 0:
+                _poll(lambda: store.add("left", 0) // _FIRST_LEAVE == self.world_size - 1, patience)
+            if store.add("left", step) % _FIRST_LEAVE == self.world_size:
                 self._delete_keys(lambda namespace: namespace == self._namespace)
 
     def _store(self, namespace: str | None = None) -> Store:
@@ -119,6 +130,13 @@ class Rendezvous:
             yield
         except dist.DistError as error:
             raise self.fail(f"the group's store, which rank 0 usually holds, is lost ({error})") from error
+
+    @contextlib.contextmanager
+    def _unless_the_store_is_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except dist.DistError:
+            self._group = lambda: None  # PyTorch prints a stack trace for each request that fails
 
     def _late(self, ranks: Sequence[int]) -> str:
         names = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

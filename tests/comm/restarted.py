@@ -15,6 +15,9 @@ store = dist.group.WORLD.get_group_store()
 with Communicator(device="cpu", timeout=20) as comm:
     total = comm.all_reduce(torch.ones(()))
     if attempt == 0 and comm.rank == 1:
+        for key in store.list_keys():  # Gloo's own would sometimes hang the next init_process_group
+            if "sennit" not in key:
+                store.delete_key(key)
         time.sleep(0.3)
         os._exit(1)
     with Communicator(device="cpu", timeout=20):

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -95,6 +97,16 @@ def interrupt(max_bytes):
 @pytest.mark.parametrize("max_bytes", [1024, 0], ids=["direct", "distributed"])
 def test_ctrl_c_ends_a_wait_on_the_cpu(max_bytes):
     assert spawn(2, interrupt, max_bytes) == [True] * 2
+
+
+def test_a_process_ends_while_a_daemon_thread_waits():
+    program = """if True:
+        import threading, time, torch
+        from sennit.comm import Communicator
+        comms = Communicator.local(["cpu"] * 2)
+        threading.Thread(target=comms[0].all_reduce, args=(torch.ones(1),), daemon=True).start()
+        time.sleep(0.3)"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=50)
 
 
 def handle_a_signal():

@@ -133,6 +133,20 @@ def test_no_rank_frees_memory_that_a_peer_still_maps(device):
     assert spawn(2, close_in_turn, device) == [[True, True, False], [True, False, False]]
 
 
+def close_last():
+    """Rank 0 could take the store along as soon as its `close` returns."""
+    comm = Communicator(device="cpu", timeout=30)
+    time.sleep(0.5 * (comm.rank == 0))
+    comm.close()
+    return comm.rank != 0 or not any(
+        "sennit" in key for key in dist.group.WORLD.get_group_store().list_keys()
+    )
+
+
+def test_rank_0_is_the_last_to_need_the_store():
+    assert spawn(3, close_last) == [True] * 3
+
+
 def close_alone():
     with Communicator(device="cpu", max_bytes=0, timeout=100) as comm:
         if comm.rank == 1:

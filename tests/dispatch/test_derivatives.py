@@ -1,8 +1,11 @@
 """Each way of asking the public functions for a derivative gives the right one, or a refusal."""
 
+import weakref
+
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from mhc.cases import BOUNDARY_OPS, OPS, make_case
 from sennit import fp8, mhc
@@ -66,11 +69,45 @@ def test_fp8_outputs_refuse_a_gradient_and_do_not_hinder_the_others(device, op, 
             getattr(run(), field).float().sum().backward()
 
 
-def test_a_gradient_too_small_for_fp8_is_refused_too():
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_gradient_too_small_for_fp8_is_refused_too(backend):
     case = small("cpu")
-    y_fp8 = case.but(x=case.x.requires_grad_()).run(quant="1x128").y_fp8
-    with pytest.raises(NotImplementedError, match="reached y_fp8"):
-        (y_fp8.float() * 1e-9).sum().backward()
+    weights = (case.fn, case.scale, case.base)
+
+    def beside_y(x):
+        b = mhc.expand_pre(x, *weights, quant="1x128")
+        return b.y.sum() + 1e-9 * b.y_fp8.float().square().sum()
+
+    for loss in (
+        lambda x: 1e-9 * mhc.expand_pre(x, *weights, quant="1x128").y_fp8.float().sum(),
+        lambda x: 1e-9 * fp8.quantize(x)[0].float().sum(),
+        beside_y,
+    ):
+        total = compiled(loss, backend)(case.x.clone().requires_grad_())
+        with pytest.raises(NotImplementedError, match="no backward pass"):
+            total.backward()
+
+
+@pytest.mark.parametrize("quant", ["1x128", "1x32"])
+def test_zeros_that_checkpointing_sends_to_the_fp8_outputs_are_no_gradient(device, quant):
+    case = small(device)
+    x, same = case.x.clone().requires_grad_(), case.x.clone().requires_grad_()
+    outputs = checkpoint(lambda x: tuple(case.run(x=x, quant=quant)), x, use_reentrant=True)
+    (outputs[4].square().sum() + case.run(x=same).y.square().sum()).backward()
+    assert torch.equal(x.grad, same.grad)
+
+
+@pytest.mark.compile
+def test_compiled_autograd_gives_the_gradient_or_the_refusal():
+    case = small("cpu")
+    x = case.x.clone().requires_grad_()
+    (right,) = torch.autograd.grad(case.run(x=x).y.square().sum(), x)
+    losses = case.run(x=x).y.square().sum(), fp8.quantize(x)[1].sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        losses[0].backward()
+        assert torch.equal(x.grad, right)
+        with pytest.raises(NotImplementedError, match="no backward pass"):
+            losses[1].backward()
 
 
 def product(bias, **options):
@@ -113,6 +150,19 @@ def test_no_form_of_output_drops_its_gradient(device, form, backend):
     total = compiled(lambda x: WITHOUT_BACKWARD[form](x).float().sum() + x.sum(), backend)(x)
     with pytest.raises(NotImplementedError, match="no backward pass"):
         total.backward()
+
+
+def test_a_buffer_that_is_filled_again_lets_go_of_the_last_steps_graph():
+    out, weight, saved = torch.empty(4, 4), torch.ones(4, requires_grad=True), []
+    for _ in range(3):
+        factor = torch.ones(4)
+        product(weight * factor, out=out)
+        saved.append(weakref.ref(factor.untyped_storage()))
+    assert [storage() is None for storage in saved] == [True, True, False]
+    with Communicator.local(["cpu"])[0] as comm:
+        comm.all_reduce(out, out=out)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        out.sum().backward()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fnuz, torch.complex64], ids=str)
@@ -225,10 +275,10 @@ def test_a_trace_is_right_or_refused():
 @pytest.mark.gpu
 def test_a_captured_backward_pass_gives_nans_for_a_gradient_that_it_lacks():
     upstream = torch.zeros(8, device="cuda")
-    torch.ops.sennit._missing_gradient([upstream], "", [3], torch.float32)
+    torch.ops.sennit._missing_gradient([upstream], "", [3], torch.float32, False)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        gradient = torch.ops.sennit._missing_gradient([upstream], "", [3], torch.float32)
+        gradient = torch.ops.sennit._missing_gradient([upstream], "", [3], torch.float32, False)
     graph.replay()
     assert gradient.eq(0).all()
     upstream[5] = 1

@@ -71,6 +71,16 @@ def test_scales_that_cancel_in_either_order(device, dtype, exponent):
     assert fp8.scaled_mm(ones, ones.t(), *scales, out_dtype=torch.float32).eq(128).all()
 
 
+@pytest.mark.parametrize(("exponents", "value"), [((-65, -85), 224), ((66, 66), 2**-9)])
+def test_scales_whose_product_only_the_sum_brings_into_range(device, exponents, value):
+    a = torch.full((16, 4096), value, device=device).to(E4M3)
+    scales = [torch.tensor(1.3 * 2.0**exponent, device=device) for exponent in exponents]
+    right = 4096 * value**2 * scales[0].item() * scales[1].item()
+    assert fp8.scaled_mm(a, a.t(), *scales, out_dtype=torch.float32)[0, 0].item() == pytest.approx(
+        right, rel=1e-6, abs=0
+    )
+
+
 def test_extreme_scales_in_each_recipe(device):
     for case, values in extreme_cases(device, 19, 140, 272):
         assert_exact(case, amax=True, values=values)

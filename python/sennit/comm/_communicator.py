@@ -243,8 +243,11 @@ class Communicator:
                     self.check()
                     patience = min(self._rendezvous.timeout, _LONGEST_CLOSE) if self._rendezvous else 0
         finally:
-            self._end("it has been closed")
-            self._resources.retire(patience)
+            self._retire.detach()
+            try:
+                self._resources.retire(patience)  # while the fallback still keeps the group, and so its store
+            finally:
+                self._end("it has been closed")
 
     def _end(self, reason: str) -> None:
         self._unusable = reason
@@ -260,6 +263,8 @@ class Communicator:
             raise ValueError(f"comm: {self._unusable}")
         if self._rendezvous is not None:
             self._rendezvous.check()
+        if self._peers is not None and not torch.compiler.is_compiling():
+            self._peers.forget_interruption()
 
     def _expect_own(self, tensor: Tensor) -> None:
         self.check()

@@ -86,6 +86,10 @@ class Peers:
         if self._raised:
             raise self._raised.pop() from None
 
+    def forget_interruption(self) -> None:
+        """A compiled call has raised its RuntimeError instead."""
+        self._raised.clear()
+
     def skip(self, stream: int | None) -> None:
         self._call("skip_on", ctypes.c_void_p(stream))
 

@@ -9,6 +9,7 @@ from sennit.comm._registry import Registry
 
 _retired: list["Resources"] = []
 _freeing = threading.Lock()
+os.register_at_fork(after_in_child=_retired.clear)
 
 
 class Resources:
@@ -26,14 +27,17 @@ class Resources:
         """Frees them now, or else in a later `free_retired`. It waits `patience` seconds for the others."""
         if os.getpid() != self._process:
             return
+        rendezvous, all_came = self._rendezvous, False
         try:
             self._unmap()
-            if self._rendezvous is not None:
-                self._rendezvous.announce("closed")
-                if self.peers is not None and patience > 0:
-                    self._rendezvous.all_announce("closed", patience)
+            if rendezvous is not None:
+                rendezvous.announce("closed")
+                all_came = (
+                    self.peers is not None and patience > 0 and rendezvous.all_announce("closed", patience)
+                )
         finally:
-            _retired.append(self)
+            if not self._try_to_free(patience if all_came else 0):
+                _retired.append(self)
         free_retired()
 
     def free(self) -> None:
@@ -50,15 +54,15 @@ class Resources:
                 self._rendezvous.announce("unmapped")
         return self._is_unmapped
 
-    def _try_to_free(self) -> bool:
-        if os.getpid() != self._process or not self._unmap():
-            return False
+    def _try_to_free(self, patience: float = 0) -> bool:
+        is_unused = self._unmap()
         if self._rendezvous is not None:
-            if self._on_gpu and self.peers is not None and not self._rendezvous.all_announce("unmapped"):
-                return False
-            self._rendezvous.leave()
-        self.free()
-        return True
+            if is_unused and self._on_gpu and self.peers is not None:
+                is_unused = self._rendezvous.all_announce("unmapped")
+            self._rendezvous.leave(for_good=is_unused, patience=patience)
+        if is_unused:
+            self.free()
+        return is_unused
 
 
 def free_retired() -> None:

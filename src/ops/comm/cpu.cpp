@@ -139,12 +139,16 @@ class CpuBackend final : public Backend {
         const auto waited = Signal::Clock::now() - since;
         const uint32_t late = waited > timeout_ ? missing(count) : 0;
         if (late != 0) return fail_with(Fault::kTimeout, late);
-        if (waited > kLongWait && interrupted_ != nullptr && interrupted_(closure_) != 0)
-          return fail_with(Fault::kInterrupted, 1U << rank_);
+        if (waited > kLongWait && is_interrupted()) return fail_with(Fault::kInterrupted, 1U << rank_);
         windows_[peer]->progress.wait_briefly(count, since + spin_);
       }
     }
     return healthy();  // a peer that gave up on us may since have changed a registered input
+  }
+
+  // An interpreter that is shutting down would end any other thread in the middle of its callback.
+  [[nodiscard]] bool is_interrupted() const {
+    return interrupted_ != nullptr && gettid() == getpid() && interrupted_(closure_) != 0;
   }
 
   [[nodiscard]] uint32_t missing(uint32_t count) const {

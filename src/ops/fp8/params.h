@@ -54,17 +54,16 @@ enum class Recipe : int32_t {
 };
 
 // A sum of FP8 products lies between 2^-34 and 2^62, so only a scale above 2^64 or under 2^-64 can take it
-// out of fp32's range. That much of such a scale is put off, to meet scale_b first.
+// out of fp32's range. The excess of such a scale is put off, to meet scale_b first.
 struct RowScale {
   float now;
   float later;
 
   SENNIT_INLINE explicit RowScale(float scale) {
-    const uint32_t magnitude = bits_as<uint32_t>(scale) << 1U;
-    const bool huge = magnitude > bits_as<uint32_t>(0x1p64F) << 1U;
-    const bool tiny = magnitude < bits_as<uint32_t>(0x1p-64F) << 1U;
-    now = scale * (huge ? 0x1p-64F : tiny ? 0x1p64F : 1);
-    later = huge ? 0x1p64F : tiny ? 0x1p-64F : 1;
+    const int exponent = static_cast<int>(bits_as<uint32_t>(scale) >> 23U & 0xFFU) - 127;
+    const int excess = exponent > 64 ? exponent - 64 : exponent < -64 ? exponent + 64 : 0;
+    now = scale * ue8m0_value(127 - excess);
+    later = ue8m0_value(127 + excess);
   }
 
   [[nodiscard]] SENNIT_INLINE float apply(float sum, float scale_b, float bias) const {
