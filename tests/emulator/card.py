@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import json
+import math
 import traceback
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
@@ -81,6 +82,14 @@ class Card:
             yield
         finally:
             build.routing().routing_choose(-1, None)
+
+    def empty(self, *shape):
+        """An fp32 tensor in the card's own memory, which is never freed."""
+        memory, size = c_void_p(), 4 * math.prod(shape)
+        assert _hip().hipExtMallocWithFlags(ctypes.byref(memory), c_size_t(size), 0) == 0
+        return torch.frombuffer((ctypes.c_char * size).from_address(memory.value), dtype=torch.float32).view(
+            shape
+        )
 
     def kernels_of(self, op):
         (spec,) = (spec for spec in pack.describe()["ops"] if spec["name"] == op)

@@ -76,7 +76,7 @@ def test_every_kernel(card, make_group, name, world, shape):
 
 @each_collective
 def test_one_resident_block_a_rank_and_a_registered_input(card, make_group, name):
-    group, buffer = make_group(2), torch.empty(2, 4500)
+    group, buffer = make_group(2), card.empty(2, 4500)
     card.resident = 1
     assert group.comms[0].register(buffer)
     kernel = f"comm_{name}_pull{'_one_shot' if name == 'all_reduce' else ''}"

@@ -19,7 +19,7 @@ TARGETS = ("gfx942", "gfx950", "gfx1250")
 
 MULTIPLYING_OPS = ("mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.head", "comm.post_pre", "fp8.scaled_mm")
 # These read a few words a token or a rank.
-SLIGHT_OPS = ("comm.agree", "mhc_backward.totals")
+SLIGHT_OPS = ("comm.agree", "comm.skip", "comm.spoil", "comm.probe", "mhc_backward.totals")
 # A pushed packet is two 64-bit atomics, since AMD's memory model promises no wider one.
 PUSHES = {name for kernels in OPS.values() for name in kernels if "_push" in name}
 

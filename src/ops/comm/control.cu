@@ -4,12 +4,18 @@
 
 namespace sennit::comm {
 
-extern "C" __global__ void __launch_bounds__(kHeaderLanes) comm_skip(const SkipParams p) {
-  if (threadIdx.x == 0) gpu::add(p.window->skipped, p.calls);
+SENNIT_DEVICE Window& own_window(const Channel& c) { return *c.windows[c.rank]; }
+
+extern "C" __global__ void __launch_bounds__(kHeaderLanes)
+    comm_skip(const __grid_constant__ SkipParams given) {
+  const SkipParams& p = gpu::in_place(given);
+  if (threadIdx.x == 0) gpu::add(own_window(p.channel).skipped, p.calls);
 }
 
-extern "C" __global__ void __launch_bounds__(kHeaderLanes) comm_spoil(const SpoilParams p) {
-  if (gpu::load_system(p.window->fault) == 0) return;
+extern "C" __global__ void __launch_bounds__(kHeaderLanes)
+    comm_spoil(const __grid_constant__ SpoilParams given) {
+  const SpoilParams& p = gpu::in_place(given);
+  if (gpu::load_system(own_window(p.channel).fault) == 0) return;
   SENNIT_NO_UNROLL
   for (uint64_t i = blockIdx.x * kHeaderLanes + threadIdx.x; i < p.bytes; i += gridDim.x * kHeaderLanes)
     p.data[i] = 0xFF;

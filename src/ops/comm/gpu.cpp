@@ -94,7 +94,7 @@ class GpuBackend final : public Backend {
 
   void spoil(void* stream, std::span<uint8_t> out) override {
     constexpr unsigned kBlocks = 256;
-    const SpoilParams p{channel_.windows[channel_.rank], out.data(), out.size()};
+    const SpoilParams p{channel_, out.data(), out.size()};
     const pack::LoadedKernel kernel = dispatch(Op::kCommSpoil, shape_of(channel_.world, 1));
     in_order(stream, [&] { gpu_.launch(control_launch(kernel, stream, &p, kBlocks)); });
   }
@@ -202,7 +202,7 @@ class GpuBackend final : public Backend {
   }
 
   void launch_skip(void* stream, uint64_t calls) {
-    const SkipParams p{channel_.windows[channel_.rank], calls};
+    const SkipParams p{channel_, calls};
     gpu_.launch(control_launch(dispatch(Op::kCommSkip, shape_of(channel_.world, 1)), stream, &p));
   }
 

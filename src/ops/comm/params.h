@@ -92,12 +92,12 @@ struct Params {
 };
 
 struct SkipParams {
-  Window* window;
+  Channel channel;
   uint64_t calls;
 };
 
 struct SpoilParams {
-  Window* window;
+  Channel channel;
   uint8_t* data;
   uint64_t bytes;
 };
