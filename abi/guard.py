@@ -20,14 +20,14 @@ _HEADING = "# Sennit's ABI on 64-bit Linux. `abi/guard.py record` adds lines; a 
 
 
 def installed() -> Path:
-    return Path(importlib.import_module("sennit._native").PREFIX)
+    return Path(importlib.import_module("sennit._runtime.native").PREFIX)
 
 
 def ops() -> Entries:
     """The schemas of the torch ops. Those whose names start with an underscore are private."""
     import torch
 
-    importlib.import_module("sennit._ops")
+    importlib.import_module("sennit._runtime.calls")
     return {
         f"op {schema.name}{'.' if schema.overload_name else ''}{schema.overload_name}": str(schema)
         for schema in torch._C._jit_get_all_schemas()

@@ -9,9 +9,9 @@
 #include <random>
 
 #include "ops/catalog.h"
-#include "ops/mhc/kernels.h"
-#include "pack/dispatch.h"
-#include "pack/report.h"
+#include "ops/mhc/catalog.h"
+#include "pack/build/report.h"
+#include "pack/runtime/dispatch.h"
 
 namespace {
 

@@ -9,7 +9,7 @@ foreach(header IN LISTS headers)
 endforeach()
 
 file(WRITE ${OUTPUT} "// Written by cmake/HeaderHashes.cmake.
-#include \"pack/layout.h\"
+#include \"pack/runtime/layout.h\"
 
 std::span<const sennit::pack::HeaderHash> sennit::pack::compiled_headers() {
   static constexpr HeaderHash kHeaders[] = {

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import sennit
-from sennit._native import PREFIX, library_path
+from sennit._runtime.native import PREFIX, library_path
 
 
 def output_of(program, *arguments, **options):

@@ -6,9 +6,9 @@
 #include "core/status.h"
 #include "device/device.h"
 #include "ops/catalog.h"
-#include "pack/build.h"
-#include "pack/installation.h"
-#include "pack/process.h"
+#include "pack/build/build.h"
+#include "pack/build/process.h"
+#include "pack/runtime/installation.h"
 #include "pack/text.h"
 
 namespace {

@@ -39,11 +39,11 @@ def check(device: torch.device | str | int | None = None) -> None:
     An op reports such a failure in its next call, but a graph replay calls no op: call this after
     synchronising one. It does not block. The default is the current GPU, or the CPU where there is none.
     """
-    from sennit import _native, _ops
+    from sennit._runtime import calls, native
 
-    where = _ops.native_device(device)
-    _native.check(_native.library().sennit_device_check(where))
-    if where.device_type != _native.CPU and (guards := sys.modules.get("sennit.comm._replay_guard")):
+    where = calls.native_device(device)
+    native.check(native.library().sennit_device_check(where))
+    if where.device_type != native.CPU and (guards := sys.modules.get("sennit.comm._replay_guard")):
         guards.report(where.device_id)
 
 
@@ -51,7 +51,7 @@ if not TYPE_CHECKING:  # a type checker would take this to mean that every name 
 
     def __getattr__(name: str) -> object:
         if name == "__version__":
-            return importlib.import_module("sennit._native").version()
+            return importlib.import_module("sennit._runtime.native").version()
         if name in _SUBMODULES:
             return importlib.import_module(f"sennit.{name}")
         raise AttributeError(f"module 'sennit' has no attribute {name!r}")

@@ -3,9 +3,9 @@
 
 #include "core/status.h"
 #include "core/tensor.h"
-#include "device/cpu.h"
-#include "device/cuda_device.h"
-#include "device/hip_device.h"
+#include "device/cpu/device.h"
+#include "device/cuda/device.h"
+#include "device/hip/device.h"
 
 namespace sennit::device {
 namespace {

@@ -4,7 +4,7 @@
 #include "core/status.h"
 #include "core/tensor.h"
 #include "device/card.h"
-#include "device/cpu.h"
+#include "device/cpu/device.h"
 #include "device/partition_pool.h"
 
 struct sennit_partition {

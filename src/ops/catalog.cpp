@@ -1,8 +1,8 @@
 #include "ops/catalog.h"
 
-#include "ops/comm/kernels.h"
+#include "ops/comm/catalog.h"
 #include "ops/fp8/kernels.h"
-#include "ops/mhc/kernels.h"
+#include "ops/mhc/catalog.h"
 #include "ops/mhc_backward/launch.h"
 
 namespace sennit {

@@ -5,9 +5,9 @@
 
 #include "core/status.h"
 #include "ops/catalog.h"
-#include "pack/dispatch.h"
-#include "pack/report.h"
-#include "pack/shape.h"
+#include "pack/build/report.h"
+#include "pack/runtime/dispatch.h"
+#include "pack/table/shape.h"
 
 namespace sennit::pack {
 namespace {

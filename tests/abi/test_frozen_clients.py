@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sennit._native import PREFIX
+from sennit._runtime.native import PREFIX
 
 RELEASES = sorted(path.parent for path in Path(__file__).resolve().parents[2].glob("abi/*/include"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)

@@ -7,7 +7,8 @@ from torch.nn.functional import ScalingType, scaled_mm
 from fp8.cases import E4M3, E5M2
 from mhc.cases import DISTINCT_NUMBERS, OPS, PER_TOKEN, Case, Result, make_case
 from mhc.reference import Numbers
-from sennit import _mhc_ops, aoti, fp8, mhc
+from sennit import aoti, fp8, mhc
+from sennit.mhc import _ops as mhc_ops
 
 HIDDEN, FEATURES = 1024, 256
 
@@ -141,7 +142,7 @@ class EveryCall(torch.nn.Module):
         outputs = (blank(like.residual), None, blank(like.post_mix), blank(like.comb_mix), None)
         y_fp8 = torch.empty_like(case.x, dtype=E4M3)
         arguments = (*case.arguments("post_pre").values(), *DISTINCT_NUMBERS.values())
-        _mhc_ops.POST_PRE_OUT(*arguments, *outputs, y_fp8, scales, shared, block_m)
+        mhc_ops.POST_PRE_OUT(*arguments, *outputs, y_fp8, scales, shared, block_m)
         return y_fp8, scales, shared
 
     def routed_products(self, operands):

@@ -12,7 +12,7 @@ import torch
 from torch.utils.cpp_extension import CUDA_HOME
 
 from sennit import aoti
-from sennit._native import PREFIX
+from sennit._runtime.native import PREFIX
 
 from .cases import EveryCall, compile_package, make_inputs
 

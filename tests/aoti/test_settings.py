@@ -7,7 +7,7 @@ import subprocess
 import torch
 
 from sennit import aoti
-from sennit._native import PREFIX
+from sennit._runtime.native import PREFIX
 
 SHIMS = "aot_inductor.custom_ops_to_c_shims"
 LIBRARIES = "aot_inductor.custom_op_libs"

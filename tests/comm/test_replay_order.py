@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mhc.cases import make_case
-from sennit import _native
+from sennit._runtime import native
 
 from .reference import assert_errors, assert_same_bits
 
@@ -76,7 +76,7 @@ def test_ranks_may_take_one_step_in_different_ways(make_group, form):
 
 
 def skip_with_no_stream(comm):
-    _native.check(_native.library().sennit_comm_skip(ctypes.c_uint64(comm._peers.id)))
+    native.check(native.library().sennit_comm_skip(ctypes.c_uint64(comm._peers.id)))
 
 
 def test_a_skip_with_no_stream_counts_before_the_next_call(make_group):

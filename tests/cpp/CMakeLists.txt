@@ -10,8 +10,8 @@ target_compile_options(sennit_tests PRIVATE $<$<CONFIG:Release>:-Og>)
 gtest_discover_tests(sennit_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 
 # The collectives' host code under ThreadSanitizer. The rest of the library is linked as it was built.
-set(threaded "src/ops/comm/(api|communicator|cpu|cpu_avx2|cpu_sum|fault|handle|registry)\\.cpp")
-file(GLOB comm_sources ${PROJECT_SOURCE_DIR}/src/ops/comm/*.cpp)
+set(threaded "src/ops/comm/(api|communicator|cpu/.*|fault|handle|registry)\\.cpp")
+file(GLOB_RECURSE comm_sources ${PROJECT_SOURCE_DIR}/src/ops/comm/*.cpp)
 list(FILTER comm_sources INCLUDE REGEX ${threaded})
 add_executable(sennit_comm_races EXCLUDE_FROM_ALL ${comm_sources} comm/stress_test.cpp)
 target_include_directories(sennit_comm_races PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from hip.double import library_path
-from sennit import _native, pack
+from sennit import pack
+from sennit._runtime import native
 
 from . import build, runner
 
@@ -64,7 +65,7 @@ def _stream(index, rank, cus):
 class Card:
     def __init__(self, target):
         self.target = target
-        self.device = _native.Device(_native.ROCM, list(build.TARGETS).index(target))
+        self.device = native.Device(native.ROCM, list(build.TARGETS).index(target))
         self.kernels = packed_kernels(target)
         self.sources = build.ROOT / "src"
         self.resident = 3  # blocks of each launch

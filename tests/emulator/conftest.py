@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from sennit import _native
+from sennit._runtime import native
 
 from . import build, runner
 from .card import Card
@@ -16,11 +16,11 @@ pytest.register_assert_rewrite("mhc.checks", "mhc.gradients", "fp8.cases", "comm
 
 
 def pytest_configure():
-    if "sennit._ops" in sys.modules:
+    if "sennit._runtime.calls" in sys.modules:
         raise pytest.UsageError("tests/emulator must run in a process of its own")
     os.environ["HIP_DOUBLE_CARDS"] = ",".join(build.TARGETS)
     if build.CLANG is not None:
-        build.routing().routing_begin(ctypes.c_void_p(_native.library()._handle))
+        build.routing().routing_begin(ctypes.c_void_p(native.library()._handle))
 
 
 @pytest.fixture(autouse=True)
@@ -37,4 +37,4 @@ def card(request):
     with card.current():
         yield card
     assert card.launched
-    _native.check(_native.library().sennit_device_check(card.device))
+    native.check(native.library().sennit_device_check(card.device))

@@ -18,7 +18,8 @@ from comm.reference import (
 )
 from mhc.cases import Result, make_case
 from mhc.checks import assert_accurate
-from sennit import _native, pack
+from sennit import pack
+from sennit._runtime import native
 from sennit.comm import Communicator, _communicator, _peers
 
 from . import runner
@@ -129,7 +130,7 @@ def test_the_card_counts_empty_calls(make_group, kernel):
 
 
 def test_peers_on_other_cards_are_probed(card, monkeypatch):
-    other = _native.Device(_native.ROCM, (card.device.device_id + 1) % 3)
+    other = native.Device(native.ROCM, (card.device.device_id + 1) % 3)
     ranks = [_peers.Peers(device, rank, 2, 64, 10) for rank, device in enumerate((card.device, other))]
     handles = [peers.handle for peers in ranks]
     with monkeypatch.context() as patch:

@@ -1,6 +1,6 @@
 // Any bytes give a code object or a sennit::Error.
 #include "core/status.h"
-#include "pack/code_object.h"
+#include "pack/object/code_object.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {

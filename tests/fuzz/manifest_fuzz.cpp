@@ -2,7 +2,7 @@
 #include <cstdlib>
 
 #include "core/status.h"
-#include "pack/manifest.h"
+#include "pack/runtime/manifest.h"
 
 namespace {
 

@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "core/status.h"
-#include "pack/table.h"
+#include "pack/table/table.h"
 #include "toy_catalog.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

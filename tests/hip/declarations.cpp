@@ -1,9 +1,9 @@
-// Compiles, and exits with 0, only if src/device/hip_api.h agrees with the hip_runtime_api.h that it is
+// Compiles, and exits with 0, only if src/device/hip/api.h agrees with the hip_runtime_api.h that it is
 // given.
 #include <cstdio>
 #include <type_traits>
 
-#include "device/hip_api.h"
+#include "device/hip/api.h"
 
 #define __HIP_PLATFORM_AMD__
 #define __HIP_DISABLE_CPP_FUNCTIONS__

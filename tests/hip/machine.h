@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "device/hip_api.h"
+#include "device/hip/api.h"
 #include "double.h"
 
 namespace sennit::device::hip {

@@ -14,12 +14,12 @@ from .double import ROOT, library_path
 
 CARDS = """
 import ctypes, sys
-from sennit import _native
+from sennit._runtime import native
 for library in sys.argv[1:]:
     ctypes.CDLL(library)
 try:
-    count = _native.device_count(_native.ROCM)
-    print(*(_native.describe(_native.Device(_native.ROCM, i)).target for i in range(count)))
+    count = native.device_count(native.ROCM)
+    print(*(native.describe(native.Device(native.ROCM, i)).target for i in range(count)))
 except RuntimeError as error:
     print(error)
 sys.stdout.writelines({line[line.index("/"):] for line in open("/proc/self/maps") if "libamdhip64" in line})

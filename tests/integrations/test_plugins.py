@@ -63,7 +63,7 @@ def test_without_the_setting_nothing_is_loaded(monkeypatch):
         from sennit.integrations import _plugins
         finders = list(sys.meta_path)
         _plugins.load_vllm(), _plugins.load_sglang()
-        assert sys.meta_path == finders and "torch" not in sys.modules and "sennit._native" not in sys.modules
+        assert sys.meta_path == finders and not {"torch", "sennit._runtime.native"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sennit import _direct, _ops
+from sennit._runtime import calls, eager
 
 from .cases import BOUNDARY_OPS, DISTINCT_NUMBERS, OPS, each_dtype, each_form, each_tier, make_case
 from .checks import assert_same_bits
@@ -18,8 +18,8 @@ from .checks import assert_same_bits
 @pytest.fixture
 def dispatched(monkeypatch):
     """The ops that Python has called."""
-    ops, call = [], _ops.call
-    monkeypatch.setattr(_ops, "call", lambda op, *rest: (ops.append(op), call(op, *rest))[1])
+    ops, call = [], calls.call
+    monkeypatch.setattr(calls, "call", lambda op, *rest: (ops.append(op), call(op, *rest))[1])
     return ops
 
 
@@ -130,6 +130,6 @@ def test_a_pytorch_that_lacks_a_private_part_takes_the_op(monkeypatch, dispatche
     case = make_case("cpu", 3, 256)
     expected = case.run()
     monkeypatch.delattr(torch._C._dynamo.guards, "_empty_strided_cuda")
-    monkeypatch.setattr(_direct, "post_pre", _direct._load()[0])
+    monkeypatch.setattr(eager, "post_pre", eager._load()[0])
     assert_same_bits(case.run(), expected)
     assert len(dispatched) == 1

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import pytest
 
-from sennit import _native, pack
+from sennit import pack
+from sennit._runtime import native
 
 from .tools import KERNEL, Sources, clang, compile_object, findings
 
-SHIPPED = _native.PREFIX / "share/sennit/pack"
+SHIPPED = native.PREFIX / "share/sennit/pack"
 OPS = {op["name"]: op["kernels"] for op in pack.describe()["ops"]}
 TARGETS = ("gfx942", "gfx950", "gfx1250")
 

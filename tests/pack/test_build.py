@@ -88,7 +88,7 @@ def test_the_cache_tells_exact_targets_and_compiler_versions_apart(build, source
     ("body", "cause"),
     [
         ("", f"hollow: .*'{SECOND}' is hollow: it writes no memory"),
-        ("*p = oops;", '(?s)sm_80 ops/mhc/portable.cu.*"oops" is undefined'),
+        ("*p = oops;", '(?s)sm_80 ops/mhc/portable/boundary.cu.*"oops" is undefined'),
         (
             'asm volatile("cp.async.ca.shared.global [%1], [%0], 4;" :: "l"(p), "r"(*p)); *p = 1;',
             f"undeclared: .*'{SECOND}' uses cp_async, which it does not declare",

@@ -7,7 +7,8 @@ import json
 import pytest
 import torch
 
-from sennit import _native, mhc, pack, tune
+from sennit import mhc, pack, tune
+from sennit._runtime import native
 from sennit.tune import mhc as workloads
 
 from .tools import HEADER
@@ -42,7 +43,7 @@ class Pretence:
             self.spoil.get(self.forced, lambda _: None)(result)
             return result
 
-        patch.setattr(_native, "device_count", lambda _: 1)
+        patch.setattr(native, "device_count", lambda _: 1)
         patch.setattr(pack, "_native_call", on_hopper)
         patch.setattr(pack, "force", force)
         patch.setattr(mhc, "post_pre", spoiled)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from sennit import _native, pack
+from sennit import pack
+from sennit._runtime import native
 
 SENNIT = [sys.executable, "-m", "sennit"]
 HEADER = "target,sm_count,op,dtype,streams,hidden,tokens,kernel\n"
@@ -55,7 +56,7 @@ class Sources:
     """The library's own headers, with a one-line stand-in for each kernel, which compiles at once."""
 
     def __init__(self, folder, targets):
-        self.folder = shutil.copytree(_native.PREFIX / "share/sennit/src", folder)
+        self.folder = shutil.copytree(native.PREFIX / "share/sennit/src", folder)
         self.jobs = [job for plan in pack.plan(targets, tables=[])["targets"] for job in plan["jobs"]]
         self.value = folder / "value.h"
         self.value.write_text("#define VALUE 1\n")

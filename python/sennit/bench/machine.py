@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import sennit
-from sennit import _native, _ops
+from sennit._runtime import calls, native
 from sennit.bench import timer
 
 # Fixed where published figures must be comparable from run to run. Elsewhere a copy is measured.
@@ -39,8 +39,8 @@ def choose_device(name: str | None) -> torch.device:
     """The named device, or the best one here. Under torchrun each rank has its own GPU."""
     if name in (None, "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
         name = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
-    chosen = _ops.native_device(name)
-    if chosen.device_type == _native.CPU:
+    chosen = calls.native_device(name)
+    if chosen.device_type == native.CPU:
         return torch.device("cpu")
     if chosen.device_id >= torch.cuda.device_count():
         raise ValueError(f"device: got {name}, but PyTorch sees {torch.cuda.device_count()} CUDA devices")
@@ -49,7 +49,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def survey(device: torch.device) -> Machine:
-    info = _native.describe(_ops.native_device(device))
+    info = native.describe(calls.native_device(device))
     versions = {"sennit": sennit.__version__, "torch": str(torch.__version__)}
     if device.type == "cuda":
         versions["driver"] = info.driver

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from sennit import _mhc_autograd
 from sennit.bench import mhc_liger, mhc_problem, mhc_step, mhc_transformer_engine
 from sennit.bench.contest import Contest
 from sennit.bench.machine import Machine
 from sennit.bench.mhc_problem import EPS, POST_SCALE, SINKHORN_ITERS, STREAMS, Problem
 from sennit.bench.mhc_step import Gradients, Step
 from sennit.bench.report import SENNIT, Result, Row
+from sennit.mhc import _autograd as mhc_autograd
 
 PEERS = ("transformer-engine", "liger", "compile", "eager")
 
@@ -87,7 +87,7 @@ def _backward_alone(contest: Contest[Step, Gradients]) -> Result:
 
         def backward(step: Step) -> Gradients:
             saved = (*step.inputs[:9], residuals[id(step)])
-            found = _mhc_autograd.BACKWARD(*saved, *step.upstream, *numbers, post_pre, every_gradient)
+            found = mhc_autograd.BACKWARD(*saved, *step.upstream, *numbers, post_pre, every_gradient)
             return {name: g for name, g in zip(mhc_step.NAMES, found, strict=True) if g is not None}
 
         return backward, None

@@ -11,7 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sennit import _native, _ops, mhc
+from sennit import mhc
+from sennit._runtime import calls, native
 from sennit.bench import machine, mhc_problem, timer
 from sennit.bench.mhc_problem import STREAMS, Inputs, Problem
 
@@ -69,10 +70,10 @@ def _with_autograd(inputs: Inputs) -> timer.Call:
 
 def _from_c(inputs: Inputs) -> timer.Call:
     """Through ctypes, whose own cost is counted too."""
-    library, device = _native.library(), inputs.x.device
+    library, device = native.library(), inputs.x.device
     size, sizes = ctypes.c_size_t(), map(ctypes.c_int64, (len(inputs.x), STREAMS, inputs.x.shape[1]))
-    _native.check(
-        library.sennit_mhc_workspace_size(_ops.native_device(device), _BFLOAT16, *sizes, ctypes.byref(size))
+    native.check(
+        library.sennit_mhc_workspace_size(calls.native_device(device), _BFLOAT16, *sizes, ctypes.byref(size))
     )
     workspace = torch.empty(size.value, dtype=torch.uint8, device=device)
     tensors: list[Tensor | None] = [*inputs[:9], *mhc_problem.fused(inputs)]
@@ -87,7 +88,7 @@ def _from_c(inputs: Inputs) -> timer.Call:
     )
     call = functools.partial(library.sennit_mhc_post_pre, args)
     vars(call)["memory"] = (workspace, capsules)
-    _native.check(call())
+    native.check(call())
     return call
 
 

@@ -8,10 +8,10 @@ import torch
 import triton
 from torch import Tensor
 
-from sennit import _mhc_ops
 from sennit.bench import mhc_triton
 from sennit.bench.mhc_problem import GROUPS, MIXES, STREAMS, Inputs, Problem
 from sennit.mhc import Boundary
+from sennit.mhc import _ops as mhc_ops
 
 _POST_BLOCK = 1024
 _DEEP_GEMM_ROWS = 64
@@ -37,10 +37,10 @@ class ThreeLaunches:
     finish_warps: int
 
     def __call__(self, inputs: Inputs) -> Boundary:
-        sizes = _mhc_ops.sizes_of_residual(inputs.residual)
-        quant = _mhc_ops.quant_code(inputs.quant, return_y=True)
-        fields = _mhc_ops.FIELDS[: 7 if inputs.quant else 5]
-        out = Boundary(*(_mhc_ops.allocate(field, sizes, quant) for field in fields))
+        sizes = mhc_ops.sizes_of_residual(inputs.residual)
+        quant = mhc_ops.quant_code(inputs.quant, return_y=True)
+        fields = mhc_ops.FIELDS[: 7 if inputs.quant else 5]
+        out = Boundary(*(mhc_ops.allocate(field, sizes, quant) for field in fields))
         tokens, hidden = inputs.x.shape
         mhc_triton.post[(tokens * triton.cdiv(hidden, _POST_BLOCK),)](
             inputs.x, inputs.residual, inputs.post_mix, inputs.comb_mix, out.residual, hidden, _POST_BLOCK

@@ -5,7 +5,8 @@ import dataclasses
 import json
 from typing import Any
 
-from sennit import _native, pack
+from sennit import pack
+from sennit._runtime import native
 from sennit.cli import _calls
 
 _ROWS_SHOWN = 5
@@ -33,7 +34,7 @@ def _placed(call: pack.Call, args: argparse.Namespace) -> pack.Call:
         args.parser.error("give --target or --device, not both")
     if target and sm_count is None:
         args.parser.error("--target needs --sm-count")
-    if not target and _native.device_count(_native.gpu_type()) == 0:
+    if not target and native.device_count(native.gpu_type()) == 0:
         args.parser.error("there is no GPU here: name one, as with --target sm_90a --sm-count 132")
     return dataclasses.replace(
         call, target=target, sm_count=sm_count, device=None if target else args.device or 0

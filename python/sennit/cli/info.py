@@ -10,7 +10,8 @@ import platform
 from collections.abc import Iterator
 from typing import Any
 
-from sennit import _native, pack
+from sennit import pack
+from sennit._runtime import native
 
 _OPTIONAL_PACKAGES = ("triton", "transformers")
 _SETTINGS = (
@@ -47,7 +48,7 @@ def _collect() -> dict[str, Any]:
         except (ImportError, OSError, RuntimeError, ValueError) as error:
             problems.append(f"{what}: {error}")
 
-    versions = {"sennit": _native.version(), "python": platform.python_version()}
+    versions = {"sennit": native.version(), "python": platform.python_version()}
     torch_gpus = None
     with attempt("the torch ops do not load"):
         import torch
@@ -61,24 +62,24 @@ def _collect() -> dict[str, Any]:
 
     devices: list[dict[str, Any]] = []
     with attempt("cpu"):
-        devices.append({"device": "cpu", **_native.describe(_native.Device(_native.CPU, 0))._asdict()})
+        devices.append({"device": "cpu", **native.describe(native.Device(native.CPU, 0))._asdict()})
     with attempt("the GPU driver"):
-        own = _native.gpu_type()
-        for index in range(_native.device_count(own)):
-            info = _native.describe(_native.Device(own, index))
+        own = native.gpu_type()
+        for index in range(native.device_count(own)):
+            info = native.describe(native.Device(own, index))
             versions["driver"] = info.driver
             devices.append({"device": f"cuda:{index}", **info._asdict()})
             if torch_gpus == 0:
                 problems.append(f"cuda:{index}: this build of PyTorch does not see it")
             with attempt(f"cuda:{index}"):
                 devices[-1]["kernel"] = pack.explain(pack.Call("mhc.post_pre", _PROBE, index))["kernel"]
-        if len(devices) < 2 and _native.device_count(_native.ROCM) > 0:
+        if len(devices) < 2 and native.device_count(native.ROCM) > 0:
             problems.append("this machine's GPUs are AMD's, which need a ROCm build of PyTorch")
 
     return {
         "versions": versions,
         "system": platform.platform(),
-        "prefix": str(_native.PREFIX),
+        "prefix": str(native.PREFIX),
         "devices": devices,
         "packs": installation["packs"],
         "tables": installation["tables"],

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sennit import _native, pack
+from sennit import pack
+from sennit._runtime import native
 from sennit.cli import _calls
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def register(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     requested = _calls.requested(args)
-    if _native.device_count(_native.gpu_type()) == 0:
+    if native.device_count(native.gpu_type()) == 0:
         raise RuntimeError("tuning needs a GPU, and this process sees none")
     table = _prepare_table(args.out)
     calls = _for_device(requested, args.device or 0)

@@ -11,13 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sennit import _mhc_ops, _native, _ops, mhc
-from sennit._rendezvous import Rendezvous
+from sennit import mhc
+from sennit._runtime import calls, native
+from sennit._runtime.rendezvous import Rendezvous
 from sennit.comm import _fallback, _setup
 from sennit.comm import _ops as ops
 from sennit.comm._peers import MOST_RANKS, Peers
 from sennit.comm._registry import Registry
 from sennit.comm._resources import Resources, free_retired
+from sennit.mhc import _ops as mhc_ops
 
 Route = Literal["direct", "distributed"]
 Device = torch.device | str | int | None
@@ -97,7 +99,7 @@ class Communicator:
         ranks, everyone = [cls.__new__(cls) for _ in places], []
         for rank, (self, where) in enumerate(zip(ranks, places, strict=True)):
             self._begin(rank, len(places), where, max_bytes, None)
-            peers = Peers(_ops.native_device(where), rank, len(places), max_bytes, timeout)
+            peers = Peers(calls.native_device(where), rank, len(places), max_bytes, timeout)
             self._peers = self._resources.peers = peers
             everyone.append(peers)
         for self, peers in zip(ranks, everyone, strict=True):
@@ -120,7 +122,7 @@ class Communicator:
 
     def route(self, x: Tensor) -> Route:
         """Which way a call on `x` goes. Only "direct" promises sums in rank order."""
-        size = _ops.expect_tensor("x", x).numel() * x.element_size()
+        size = calls.expect_tensor("x", x).numel() * x.element_size()
         direct = self._fallback is None or (self._peers is not None and size <= self.max_bytes)
         return "direct" if direct else "distributed"
 
@@ -174,11 +176,11 @@ class Communicator:
                 if out is not None and torch.compiler.is_compiling():  # as in _counted
                     return _filled(out, mhc._post_pre(functional, filling, inputs, quant, return_y, None))
                 return mhc._post_pre(functional, filling, inputs, quant, return_y, out)
-            total = self._distributed(ops.POST_PRE, _ops.expect_tensor("x", x), 0, None)
+            total = self._distributed(ops.POST_PRE, calls.expect_tensor("x", x), 0, None)
         except Exception:
             self._skip()
             raise
-        plain = (_mhc_ops.POST_PRE, _mhc_ops.POST_PRE_OUT)
+        plain = (mhc_ops.POST_PRE, mhc_ops.POST_PRE_OUT)
         return mhc._post_pre(*plain, (total, *others, *numbers), quant, return_y, out)
 
     def register(self, tensor: Tensor) -> bool:
@@ -268,7 +270,7 @@ class Communicator:
 
     def _expect_own(self, tensor: Tensor) -> None:
         self.check()
-        if _ops.expect_tensor("tensor", tensor).device != self.device:
+        if calls.expect_tensor("tensor", tensor).device != self.device:
             raise ValueError(
                 f"tensor: expected it on {self.device}, where the communicator is, got {tensor.device}"
             )
@@ -289,7 +291,7 @@ class Communicator:
         try:
             if not isinstance(dim, int):
                 raise TypeError(f"dim: expected an integer, got {type(dim).__name__}")
-            _ops.expect_tensor("x", x)
+            calls.expect_tensor("x", x)
             if out is not None and torch.compiler.is_compiling():  # only a functional op is kept in order
                 result = self._run(op, x, dim, None)
                 return ops.expect_output(out, x, list(result.shape)).copy_(result)
@@ -303,21 +305,21 @@ class Communicator:
             return self._distributed(op, x, dim, out)
         if out is None:
             split = () if op == ops.ALL_REDUCE else (dim, self.world_size)
-            result: Tensor = _ops.call(ops.OPS[op], (x, self._peers.id, *split))
+            result: Tensor = calls.call(ops.OPS[op], (x, self._peers.id, *split))
             return result
         source = x.contiguous() if out is x else x
         inputs = (source, self._peers.id) if op == ops.ALL_REDUCE else (source, self._peers.id, dim)
-        _ops.call(ops.OUT_OPS[op], (*inputs, out))
+        calls.call(ops.OUT_OPS[op], (*inputs, out))
         return out
 
     def _distributed(self, op: int, x: Tensor, dim: int, out: Tensor | None) -> Tensor:
         assert self._fallback is not None
         if out is None:
-            result: Tensor = _ops.call(
+            result: Tensor = calls.call(
                 _fallback.COLLECTIVE, (x, self._fallback.key, op, dim, self.world_size)
             )
             return result
-        _ops.call(_fallback.COLLECTIVE_OUT, (x, self._fallback.key, op, dim, out))
+        calls.call(_fallback.COLLECTIVE_OUT, (x, self._fallback.key, op, dim, out))
         return out
 
 
@@ -351,10 +353,8 @@ def _check_settings(max_bytes: object, timeout: object) -> None:
 
 
 def _torch_device(device: Device) -> torch.device:
-    native = _ops.native_device(device)
-    return (
-        torch.device("cpu") if native.device_type == _native.CPU else torch.device("cuda", native.device_id)
-    )
+    where = calls.native_device(device)
+    return torch.device("cpu") if where.device_type == native.CPU else torch.device("cuda", where.device_id)
 
 
 def _process_group(group: object) -> dist.ProcessGroup:

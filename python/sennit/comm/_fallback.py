@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sennit import _dispatch, _ops, _schema
-from sennit._rendezvous import Rendezvous
+from sennit._runtime import calls, dispatch, schemas
+from sennit._runtime.rendezvous import Rendezvous
 from sennit.comm import _ops as ops
 from sennit.comm._peers import Peers
 from sennit.comm._replay_guard import ReplayGuard
@@ -65,7 +65,7 @@ class Fallback:
 
     def _agree(self, op: int, x: Tensor, dim: int) -> None:
         if self._peers is not None:
-            _ops.call(ops.AGREE, (x, self._peers.id, dim, op))
+            calls.call(ops.AGREE, (x, self._peers.id, dim, op))
             # NCCL would wait for a rank that took the other route, so learn the verdict first.
             # A capture runs nothing, and there the hosts compare their calls.
             if not _is_captured(x):
@@ -90,7 +90,7 @@ class Fallback:
         if self.guard is not None:
             self.guard.spoil(result)
         elif self._peers is not None and _is_captured(result):
-            _ops.call(ops.SPOIL, (result, self._peers.id))
+            calls.call(ops.SPOIL, (result, self._peers.id))
 
     @property
     def _blocks(self) -> bool:
@@ -142,16 +142,16 @@ def _run_into(x: Tensor, key: int, op: int, dim: int, out: Tensor) -> None:
 
 
 # `Fallback.run` as ops, for the compiler and autograd.
-COLLECTIVE = _schema.define(
+COLLECTIVE = schemas.define(
     "_distributed_collective(Tensor x, int key, int op, int dim, int world_size) -> Tensor",
     lambda x, key, op, dim, world_size: _open(key).run(op, x, dim),
     lambda x, key, op, dim, world_size: x.new_empty(ops.output_shape(op, x, dim, world_size)),
 )
-COLLECTIVE_OUT = _schema.define(
+COLLECTIVE_OUT = schemas.define(
     "_distributed_collective_out(Tensor x, int key, int op, int dim, Tensor(a!) out) -> ()",
     _run_into,
     lambda *_: None,
 )
-_dispatch.register(COLLECTIVE)
-_dispatch.register(COLLECTIVE_OUT)
+dispatch.register(COLLECTIVE)
+dispatch.register(COLLECTIVE_OUT)
 ops.keep_in_order(COLLECTIVE)

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-from sennit import _mhc_ops, _ops
+from sennit._runtime import calls
+from sennit.mhc import _ops as mhc_ops
 
 # As in the C ABI.
 ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, POST_PRE = range(4)
 NAMES = ("all_reduce", "all_gather", "reduce_scatter", "post_pre")
 
-OPS: list[_ops.Op] = [getattr(torch.ops.sennit, f"sennit_comm_{name}").default for name in NAMES]
-OUT_OPS: list[_ops.Op] = [getattr(torch.ops.sennit, f"sennit_comm_{name}_out").default for name in NAMES]
-AGREE: _ops.Op = torch.ops.sennit.sennit_comm_agree.default
-SPOIL: _ops.Op = torch.ops.sennit.sennit_comm_spoil.default
+OPS: list[calls.Op] = [getattr(torch.ops.sennit, f"sennit_comm_{name}").default for name in NAMES]
+OUT_OPS: list[calls.Op] = [getattr(torch.ops.sennit, f"sennit_comm_{name}_out").default for name in NAMES]
+AGREE: calls.Op = torch.ops.sennit.sennit_comm_agree.default
+SPOIL: calls.Op = torch.ops.sennit.sennit_comm_spoil.default
 
 
 def output_shape(op: int, x: Tensor, dim: int, world_size: int) -> list[int]:
@@ -40,7 +41,7 @@ def output_shape(op: int, x: Tensor, dim: int, world_size: int) -> list[int]:
 
 
 def expect_output(out: object, x: Tensor, shape: list[int]) -> Tensor:
-    out = _ops.expect_tensor("out", out, x.dtype)
+    out = calls.expect_tensor("out", out, x.dtype)
     if list(out.shape) != shape:
         raise ValueError(f"out: expected shape {shape}, got {list(out.shape)}")
     if out.device != x.device:
@@ -63,6 +64,6 @@ def _result(op: int, arguments: dict[str, Any]) -> Tensor:
 
 
 for _op in range(len(NAMES)):
-    _ops.register_fake(OPS[_op], _mhc_ops.boundary if _op == POST_PRE else functools.partial(_result, _op))
-    _ops.register_fake(OUT_OPS[_op], lambda _: None)
+    calls.register_fake(OPS[_op], mhc_ops.boundary if _op == POST_PRE else functools.partial(_result, _op))
+    calls.register_fake(OUT_OPS[_op], lambda _: None)
     keep_in_order(OPS[_op])

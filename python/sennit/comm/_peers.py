@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterator, Sequence
 
-from sennit import _native
+from sennit._runtime import native
 
 MOST_RANKS = 8
 
@@ -18,7 +18,7 @@ class UnsupportedError(RuntimeError):
 class _Config(ctypes.Structure):
     _fields_ = (
         ("struct_size", ctypes.c_size_t),
-        ("device", _native.Device),
+        ("device", native.Device),
         ("rank", ctypes.c_int32),
         ("world_size", ctypes.c_int32),
         ("max_bytes", ctypes.c_size_t),
@@ -44,7 +44,7 @@ def _run_signal_handlers(raised: list[BaseException]) -> Iterator[bool]:
 
 class Peers:
     def __init__(
-        self, device: _native.Device, rank: int, world_size: int, max_bytes: int, timeout: float
+        self, device: native.Device, rank: int, world_size: int, max_bytes: int, timeout: float
     ) -> None:
         self._raised: list[BaseException] = []
         handlers = _run_signal_handlers(self._raised)
@@ -54,7 +54,7 @@ class Peers:
             ctypes.sizeof(_Config), device, rank, world_size, max_bytes, timeout, self._interrupted, None
         )
         made, handle = ctypes.c_uint64(), ctypes.create_string_buffer(_HANDLE_BYTES)
-        _native.check(_native.library().sennit_comm_create(ctypes.byref(config), ctypes.byref(made), handle))
+        native.check(native.library().sennit_comm_create(ctypes.byref(config), ctypes.byref(made), handle))
         self.id = made.value
         self.handle = handle.raw
         self.is_connected = False
@@ -105,8 +105,8 @@ class Peers:
         self._call("release", handle)
 
     def _call(self, name: str, *arguments: object) -> None:
-        library = _native.library()
+        library = native.library()
         status = getattr(library, f"sennit_comm_{name}")(ctypes.c_uint64(self.id), *arguments)
-        if status == _native.UNSUPPORTED:
+        if status == native.UNSUPPORTED:
             raise UnsupportedError(library.sennit_last_error().decode(errors="replace"))
-        _native.check(status)
+        native.check(status)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sennit._rendezvous import Rendezvous
+from sennit._runtime.rendezvous import Rendezvous
 from sennit.comm._peers import Peers, UnsupportedError
 
 _MAP_FIXED = 0x10

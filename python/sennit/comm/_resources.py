@@ -3,7 +3,7 @@
 import os
 import threading
 
-from sennit._rendezvous import Rendezvous
+from sennit._runtime.rendezvous import Rendezvous
 from sennit.comm._peers import Peers
 from sennit.comm._registry import Registry
 

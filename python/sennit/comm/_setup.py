@@ -2,8 +2,8 @@
 
 import torch
 
-from sennit import _ops
-from sennit._rendezvous import Rendezvous
+from sennit._runtime import calls
+from sennit._runtime.rendezvous import Rendezvous
 from sennit.comm._peers import MOST_RANKS, Peers, UnsupportedError
 from sennit.comm._resources import Resources
 
@@ -21,7 +21,7 @@ def connect(rendezvous: Rendezvous, device: torch.device, max_bytes: int, resour
 
     try:
         peers = resources.peers = Peers(
-            _ops.native_device(device), rendezvous.rank, rendezvous.world_size, max_bytes, rendezvous.timeout
+            calls.native_device(device), rendezvous.rank, rendezvous.world_size, max_bytes, rendezvous.timeout
         )
     except (RuntimeError, ValueError) as error:
         rendezvous.exchange("Communicator", {"error": str(error)})

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from sennit import _mhc_ops, _ops
+from sennit._runtime import calls
+from sennit.mhc import _ops as mhc_ops
 
 __all__ = ["mega_mhc"]
 
@@ -70,10 +71,10 @@ def mega_mhc(
     its inputs, as the "aot_eager" back end does, loses those rows and gets an error: take the view
     inside the compiled function.
     """
-    streams = _mhc_ops.sizes_of_residual(residual).streams
+    streams = mhc_ops.sizes_of_residual(residual).streams
     if hc_mult != streams:
         raise ValueError(f"hc_mult: expected {streams}, the streams of residual, got {hc_mult!r}")
-    _ops.expect_tensor("rmsnorm_weight", rmsnorm_weight)
+    calls.expect_tensor("rmsnorm_weight", rmsnorm_weight)
     _expect_together("shifted_prev_mix", shifted_prev_mix, "new_prev_mix", new_prev_mix)
     _expect_together("y_routed_sf", y_routed_sf, "y_shared_sf", y_shared_sf)
     if y_gemm_sf is not None and y_routed_sf is not None:
@@ -85,9 +86,9 @@ def mega_mhc(
     _expect_together("y_fp8", y_fp8, names["y_scale"], y_scale)
     shared: tuple[Tensor | None, int | None] = (None, None)
     if y_scale is not None:
-        _ops.expect_tensor(names["y_scale"], y_scale, torch.int32)
+        calls.expect_tensor(names["y_scale"], y_scale, torch.int32)
     if y_routed_sf is not None:
-        shape = _ops.expect_tensor("y_shared_sf", y_shared_sf, torch.int32).shape
+        shape = calls.expect_tensor("y_shared_sf", y_shared_sf, torch.int32).shape
         if shape != y_routed_sf.shape:
             raise ValueError(
                 f"y_shared_sf: expected y_routed_sf's shape {list(y_routed_sf.shape)}, got {list(shape)}"
@@ -109,7 +110,7 @@ def mega_mhc(
     )
     numbers = (hc_norm_eps, hc_pre_eps, hc_post_scale, sinkhorn_eps, num_sinkhorn_iters)
     outputs = (new_residual, new_prev_mix, new_post_mix, new_comb_res_mix, y_bf16, y_fp8, y_scale, *shared)
-    _ops.call(_mhc_ops.POST_PRE_OUT, (*tensors, *numbers, rmsnorm_eps, rmsnorm_scale, *outputs), names)
+    calls.call(mhc_ops.POST_PRE_OUT, (*tensors, *numbers, rmsnorm_eps, rmsnorm_scale, *outputs), names)
 
 
 def _expect_together(first_name: str, first: object, second_name: str, second: object) -> None:

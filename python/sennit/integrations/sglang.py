@@ -9,9 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from sennit import _mhc_ops, _ops, mhc
+from sennit import mhc
+from sennit._runtime import calls
 from sennit.compat.deep_gemm import mega_mhc
 from sennit.integrations._calls import naming, options, post_comb_y, usable_norm
+from sennit.mhc import _ops as mhc_ops
 
 __all__ = ["fused_hc_head", "mhc_fused_post_pre", "mhc_mega_boundary", "mhc_post", "mhc_pre"]
 
@@ -91,7 +93,7 @@ def fused_hc_head(
 ) -> Tensor:
     """Collapses the streams after the last layer. `norm_eps` is Sennit's `rms_eps`."""
     _expect_eps_inside(eps_outside_sqrt)
-    scale = _ops.expect_tensor("hc_scale", hc_scale).reshape(-1)  # SGLang takes any shape of one value
+    scale = calls.expect_tensor("hc_scale", hc_scale).reshape(-1)  # SGLang takes any shape of one value
     return mhc.head(x, hc_fn, scale, hc_base, rms_eps=norm_eps, pre_eps=hc_eps)
 
 
@@ -136,8 +138,8 @@ def mhc_mega_boundary(
         if y_fp8 is not None:
             raise ValueError("y_fp8: expected None, because moe_input is given")
         y_fp8, routed = moe_input[0], moe_input[1:]
-    sizes = _mhc_ops.sizes_of_residual(residual)
-    streams, new_pre, new_post, new_comb, y = (_mhc_ops.allocate(name, sizes) for name in _mhc_ops.FIELDS[:5])
+    sizes = mhc_ops.sizes_of_residual(residual)
+    streams, new_pre, new_post, new_comb, y = (mhc_ops.allocate(name, sizes) for name in mhc_ops.FIELDS[:5])
     inputs = (x, residual, pre, post, comb, fn, scale, base, sizes.streams)
     numbers = (rms_eps, hc_eps, _POST_SCALE, hc_eps, sinkhorn_iters)
     outputs = (streams, new_pre, new_post, new_comb, y)
@@ -164,8 +166,8 @@ def _symmetric_out(residual: Tensor) -> mhc.Boundary | None:
     if _KERNELS not in sys.modules or not sys.modules[_ALLOCATOR].is_symmetric_memory_enabled():
         return None
     engine = sys.modules[_KERNELS]
-    sizes = _mhc_ops.sizes_of_residual(residual)
+    sizes = mhc_ops.sizes_of_residual(residual)
     with engine.use_symmetric_memory(engine.get_parallel().tp_group, not engine.is_allocation_symmetric()):
-        y = _mhc_ops.allocate("y", sizes)
+        y = mhc_ops.allocate("y", sizes)
     absent: Any = None  # the op allocates these
     return mhc.Boundary(absent, absent, absent, absent, y)

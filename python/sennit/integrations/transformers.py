@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sennit import _mhc_ops
 from sennit.integrations._transformers import fused, modules, probe, switch
+from sennit.mhc import _ops as mhc_ops
 
 __all__ = ["Patch", "patch"]
 
@@ -85,8 +85,8 @@ def _obstacles(stack: Any) -> Iterator[str]:
             connection = getattr(layer, name, None)
             if not modules.is_known(connection):
                 yield f"the {name} of its {type(layer).__name__} is a {type(connection).__name__}"
-    if not 1 <= stack.config.hc_mult <= _mhc_ops._MOST_STREAMS:
-        yield f"it has {stack.config.hc_mult} streams, and the most is {_mhc_ops._MOST_STREAMS}"
+    if not 1 <= stack.config.hc_mult <= mhc_ops._MOST_STREAMS:
+        yield f"it has {stack.config.hc_mult} streams, and the most is {mhc_ops._MOST_STREAMS}"
     for weight in (layer.attn_hc.fn for layer in stack.layers):
         if weight.dtype not in _DTYPES:
             yield f"its hyper-connections are in {weight.dtype}"

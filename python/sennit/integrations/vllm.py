@@ -7,8 +7,10 @@ Post mixes are [T, n, 1] and pre mixes [T, n]. `n_splits` and `tile_n` are ignor
 import torch
 from torch import Tensor
 
-from sennit import _mhc_ops, _ops, mhc
+from sennit import mhc
+from sennit._runtime import calls
 from sennit.integrations._calls import naming, options, post_comb_y, usable_norm
+from sennit.mhc import _ops as mhc_ops
 
 __all__ = [
     "hc_head_fused_kernel_tilelang",
@@ -177,13 +179,13 @@ def mhc_fused_post_pre_delayed_tilelang(
 
 
 def _first_stream(residual: Tensor) -> Tensor:
-    return _mhc_ops.first_stream(_mhc_ops.sizes_of_residual(residual))
+    return mhc_ops.first_stream(mhc_ops.sizes_of_residual(residual))
 
 
 def _as_streams(x: Tensor, residual: Tensor) -> Tensor:
     """The mixes see only the flattened streams, so any row that splits evenly can stand for them."""
-    _, leading, streams, _ = _mhc_ops.sizes_of_residual(residual)
-    shape = _ops.expect_tensor("x", x, residual.dtype).shape
+    _, leading, streams, _ = mhc_ops.sizes_of_residual(residual)
+    shape = calls.expect_tensor("x", x, residual.dtype).shape
     if not shape or shape[:-1] != leading or shape[-1] % streams:
         raise ValueError(f"x: expected a multiple of {streams} values for each token, got {list(shape)}")
     return x.reshape(*leading, streams, shape[-1] // streams)

@@ -5,7 +5,7 @@ It goes through the group's store, where a wait can run out. A collective that o
 
 import torch.distributed as dist
 
-from sennit._rendezvous import Rendezvous
+from sennit._runtime.rendezvous import Rendezvous
 
 
 def agree(group: dist.ProcessGroup, topic: str, choice: str, timeout: float) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sennit import _native, _ops
+from sennit._runtime import calls, native
 from sennit.partition._streams import CpuStream
 
 DeviceLike = torch.device | str | int | None
@@ -30,11 +30,11 @@ class Partition:
     _stream: Any
 
     def __init__(self, device: torch.device, handle: ctypes.c_void_p) -> None:
-        library = _native.library()
+        library = native.library()
         sm_count, cluster_sm_count, stream = ctypes.c_int32(), ctypes.c_int32(), ctypes.c_void_p()
-        _native.check(library.sennit_partition_sm_count(handle, ctypes.byref(sm_count)))
-        _native.check(library.sennit_partition_cluster_sm_count(handle, ctypes.byref(cluster_sm_count)))
-        _native.check(library.sennit_partition_stream(handle, ctypes.byref(stream)))
+        native.check(library.sennit_partition_sm_count(handle, ctypes.byref(sm_count)))
+        native.check(library.sennit_partition_cluster_sm_count(handle, ctypes.byref(cluster_sm_count)))
+        native.check(library.sennit_partition_stream(handle, ctypes.byref(stream)))
         pointer = stream.value or 0
         self.device = device
         self.sm_count, self.cluster_sm_count = sm_count.value, cluster_sm_count.value
@@ -91,7 +91,7 @@ def split(device: DeviceLike, sizes: Sequence[int | None]) -> list[Partition]:
     from those of earlier splits too, but an NVIDIA card is best shared out in one call: see
     docs/partition.md. On the CPU they count cores.
     """
-    native = _ops.native_device(device)
+    where = calls.native_device(device)
     if not isinstance(sizes, Sequence) or isinstance(sizes, str):
         raise TypeError(f"sizes: expected a list such as [16, None], got {type(sizes).__name__}")
     if not sizes:
@@ -100,20 +100,20 @@ def split(device: DeviceLike, sizes: Sequence[int | None]) -> list[Partition]:
     handles = (ctypes.c_void_p * len(sizes))()
 
     def attempt() -> int:
-        return int(_native.library().sennit_partition_split(native, counts, len(sizes), handles))
+        return int(native.library().sennit_partition_split(where, counts, len(sizes), handles))
 
     made: list[Partition] = []
     try:
         if attempt() != 0:
             gc.collect()  # a routed model that was dropped holds its partition until then
-            _native.check(attempt())
+            native.check(attempt())
         for handle in handles:
             made.append(Partition(torch_device(device), ctypes.c_void_p(handle)))
     except BaseException:  # an interrupt that comes while the driver works is raised after the grant
         for part in made:
             part.release()
         for handle in handles[len(made) :]:
-            _native.library().sennit_partition_release(ctypes.c_void_p(handle))
+            native.library().sennit_partition_release(ctypes.c_void_p(handle))
         raise
     return made
 
@@ -121,17 +121,15 @@ def split(device: DeviceLike, sizes: Sequence[int | None]) -> list[Partition]:
 def available(device: DeviceLike = None) -> int:
     """How many of the device's SMs, or cores, no partition holds."""
     count = ctypes.c_int32()
-    _native.check(
-        _native.library().sennit_partition_available(_ops.native_device(device), ctypes.byref(count))
+    native.check(
+        native.library().sennit_partition_available(calls.native_device(device), ctypes.byref(count))
     )
     return count.value
 
 
 def torch_device(device: DeviceLike) -> torch.device:
-    native = _ops.native_device(device)
-    return (
-        torch.device("cpu") if native.device_type == _native.CPU else torch.device("cuda", native.device_id)
-    )
+    where = calls.native_device(device)
+    return torch.device("cpu") if where.device_type == native.CPU else torch.device("cuda", where.device_id)
 
 
 def _count(index: int, size: Any) -> int:

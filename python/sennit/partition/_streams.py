@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sennit import _native
+from sennit._runtime import native
 
 # A user's dispatch modes need not see record_stream, and the fallbacks for lazy views cannot run it.
 _NOT_FOR_RECORDING = functools.reduce(
@@ -75,7 +75,7 @@ def _gpu_stream(identity: tuple[int, int, int]) -> Any:
 
 def activate(stream: Stream) -> None:
     if isinstance(stream, CpuStream):
-        _native.check(_native.library().sennit_cpu_stream_override(ctypes.c_void_p(stream.stream_id), None))
+        native.check(native.library().sennit_cpu_stream_override(ctypes.c_void_p(stream.stream_id), None))
         _cpu.current = stream
     else:
         with torch.cuda.device(stream.device_index):  # setting a stream also makes its device the current one

@@ -3,10 +3,10 @@
 
 #include "core/status.h"
 #include "ops/comm/backend.h"
-#include "ops/comm/kernels.h"
+#include "ops/comm/catalog.h"
 #include "ops/comm/params.h"
 #include "ops/comm/peer_access.h"
-#include "ops/mhc/kernels.h"
+#include "ops/mhc/catalog.h"
 #include "ops/mhc/launch.h"
 
 namespace sennit::comm {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ops/comm/protocol.h"
-#include "ops/mhc/portable_params.h"
-#include "ops/mhc/sm90_params.h"
+#include "ops/mhc/portable/params.h"
+#include "ops/mhc/sm90/params.h"
 
 namespace sennit::comm {
 

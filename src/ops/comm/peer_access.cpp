@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "core/status.h"
-#include "ops/comm/kernels.h"
+#include "ops/comm/catalog.h"
 
 namespace sennit::comm {
 namespace {

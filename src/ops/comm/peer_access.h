@@ -4,7 +4,7 @@
 
 #include "ops/comm/handle.h"
 #include "ops/comm/params.h"
-#include "pack/dispatch.h"
+#include "pack/runtime/dispatch.h"
 
 namespace sennit::comm {
 

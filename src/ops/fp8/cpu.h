@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "device/cpu.h"
+#include "device/cpu/device.h"
 #include "ops/fp8/params.h"
 
 namespace sennit::fp8 {

@@ -5,7 +5,7 @@
 
 SENNIT_BEGIN_AVX2
 
-#include "ops/fp8/cpu_product.h"
+#include "ops/gemm/cpu/kernel.h"
 
 // NOLINTBEGIN(portability-simd-intrinsics)
 namespace sennit::fp8::cpu {

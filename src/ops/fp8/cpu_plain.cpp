@@ -1,4 +1,4 @@
-#include "ops/fp8/cpu_product.h"
+#include "ops/gemm/cpu/kernel.h"
 
 namespace sennit::fp8::cpu {
 

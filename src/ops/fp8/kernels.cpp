@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 #include <sennit/fp8.h>
 
-#include "ops/fp8/cast_params.h"
 #include "ops/fp8/launch.h"
-#include "ops/fp8/portable_params.h"
-#include "ops/fp8/sm90_plan.h"
+#include "ops/gemm/portable/params.h"
+#include "ops/gemm/sm90/plan.h"
+#include "ops/quantize/portable/params.h"
 
 namespace sennit::fp8 {
 namespace {
@@ -27,7 +27,7 @@ KernelSpec cast_kernel(size_t type, bool hopper) {
   constexpr std::array kAccepts{accepts_cast<0>, accepts_cast<1>, accepts_cast<2>};
   const std::string name = fmt::format("fp8_{}_cast_{}", hopper ? "sm90" : "portable", kTypeLabels.at(type));
   KernelSpec kernel{.name = name,
-                    .source = "ops/fp8/cast.cu",
+                    .source = "ops/quantize/portable/cast.cu",
                     .defines = {fmt::format("SENNIT_TYPE={}", kTypeLabels.at(type)), "SENNIT_NAME=" + name},
                     .threads = cast::kThreads,
                     .variant = hopper ? kSm90Cast : kPortableCast,
@@ -66,7 +66,7 @@ KernelSpec sm90_product(size_t index) {
   const std::string name =
       fmt::format("fp8_sm90_{}x{}{}", tiling.tokens, tiling.weights, kShareLabels.at(share));
   return {.name = name,
-          .source = "ops/fp8/sm90.cu",
+          .source = "ops/gemm/sm90/gemm.cu",
           .defines = {fmt::format("SENNIT_TOKENS={}", tiling.tokens),
                       fmt::format("SENNIT_WEIGHTS={}", tiling.weights),
                       fmt::format("SENNIT_STAGES={}", tiling.stages),
@@ -87,12 +87,12 @@ bool fills_half_the_card(const KernelSpec& /*kernel*/, const Shape& shape, int s
   return shape[kM] > kSide / 4 && 2 * ceil_div(shape[kM], kSide) * ceil_div(shape[kN], kSide) >= sm_count;
 }
 
-// The builds of portable.cu, the best for a target first. Each has a large tile and a small one.
+// The builds of gemm.cu, the best for a target first. Each has a large tile and a small one.
 void add_portable_products(std::vector<KernelSpec>& kernels) {
   const auto add = [&](std::string_view suffix, unsigned threads, KernelSpec kernel) {
     const std::string large = fmt::format("fp8_portable_128x128{}", suffix);
     const std::string small = fmt::format("fp8_portable_16x16{}", suffix);
-    kernel.source = "ops/fp8/portable.cu";
+    kernel.source = "ops/gemm/portable/gemm.cu";
     kernel.defines.insert(kernel.defines.end(), {fmt::format("SENNIT_THREADS={}", threads),
                                                  "SENNIT_LARGE=" + large, "SENNIT_SMALL=" + small});
     for (const bool is_large : {true, false}) {
@@ -126,14 +126,15 @@ pack::Dimension size(const char* name, int64_t least, bool batch = false) {
 }  // namespace
 
 pack::OpSpec describe_cast() {
-  pack::OpSpec spec{.name = "fp8.quantize",
-                    .dimensions = {{.name = "dtype", .labels = {kTypeLabels.begin(), kTypeLabels.end()}},
-                                   {.name = "block", .labels = {"tensor", "row", "1x32", "1x128", "128x128"}},
-                                   size("columns", 0),
-                                   size("rows", 0, true)},
-                    .kernels = {},
-                    .probes = {},
-                    .layout_headers = {"core/host_device.h", "ops/fp8/params.h", "ops/fp8/cast_params.h"}};
+  pack::OpSpec spec{
+      .name = "fp8.quantize",
+      .dimensions = {{.name = "dtype", .labels = {kTypeLabels.begin(), kTypeLabels.end()}},
+                     {.name = "block", .labels = {"tensor", "row", "1x32", "1x128", "128x128"}},
+                     size("columns", 0),
+                     size("rows", 0, true)},
+      .kernels = {},
+      .probes = {},
+      .layout_headers = {"core/host_device.h", "ops/fp8/params.h", "ops/quantize/portable/params.h"}};
   for (size_t type = 0; type < kTypeLabels.size(); ++type) {
     for (const bool hopper : {true, false}) {
       spec.kernels.push_back(cast_kernel(type, hopper));
@@ -152,7 +153,7 @@ pack::OpSpec describe_product() {
                     .kernels = {},
                     .probes = {},
                     .layout_headers = {"core/host_device.h", "core/tensor_map.h", "ops/fp8/params.h",
-                                       "ops/fp8/portable_params.h", "ops/fp8/sm90_params.h"}};
+                                       "ops/gemm/portable/params.h", "ops/gemm/sm90/params.h"}};
   for (size_t index = 0; index < sm90::kTilings.size(); ++index) spec.kernels.push_back(sm90_product(index));
   add_portable_products(spec.kernels);
   for (const int64_t k : {0, 100, 4096}) {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "ops/fp8/cast_params.h"
 #include "ops/fp8/kernels.h"
-#include "ops/fp8/portable_params.h"
-#include "ops/fp8/sm90_plan.h"
+#include "ops/gemm/portable/params.h"
+#include "ops/gemm/sm90/plan.h"
+#include "ops/quantize/portable/params.h"
 
 namespace sennit::fp8 {
 namespace {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/fp8/params.h"
-#include "pack/dispatch.h"
+#include "pack/runtime/dispatch.h"
 
 namespace sennit::fp8 {
 

@@ -2,11 +2,11 @@
 #include <sennit/mhc.h>
 
 #include "core/status.h"
+#include "ops/mhc/catalog.h"
 #include "ops/mhc/check.h"
-#include "ops/mhc/cpu.h"
-#include "ops/mhc/kernels.h"
+#include "ops/mhc/cpu/run.h"
 #include "ops/mhc/launch.h"
-#include "pack/dispatch.h"
+#include "pack/runtime/dispatch.h"
 
 namespace sennit::mhc {
 namespace {

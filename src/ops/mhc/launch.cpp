@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/mhc/kernels.h"
+#include "ops/mhc/catalog.h"
 
 namespace sennit::mhc {
 namespace {

@@ -1,9 +1,9 @@
 // Grids and arguments for the mHC kernels.
 #pragma once
 
-#include "ops/mhc/portable_plan.h"
-#include "ops/mhc/sm90_plan.h"
-#include "pack/dispatch.h"
+#include "ops/mhc/portable/plan.h"
+#include "ops/mhc/sm90/plan.h"
+#include "pack/runtime/dispatch.h"
 
 namespace sennit::mhc {
 

@@ -3,7 +3,7 @@
 
 #include "core/status.h"
 #include "ops/mhc/check.h"
-#include "ops/mhc_backward/cpu.h"
+#include "ops/mhc_backward/cpu/run.h"
 #include "ops/mhc_backward/launch.h"
 
 namespace sennit::mhc::backward {

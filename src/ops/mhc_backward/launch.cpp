@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "ops/mhc/kernels.h"
-#include "ops/mhc_backward/sm90_params.h"
-#include "pack/dispatch.h"
+#include "ops/mhc/catalog.h"
+#include "ops/mhc_backward/sm90/params.h"
+#include "pack/runtime/dispatch.h"
 
 namespace sennit::mhc::backward {
 namespace {
@@ -34,7 +34,7 @@ bool accepts(const KernelSpec& kernel, const Shape& shape) {
 
 KernelSpec portable_kernel(const std::string& name, unsigned threads, int streams) {
   return {.name = name + (streams != 0 ? "_n" + std::to_string(streams) : ""),
-          .source = "ops/mhc_backward/portable.cu",
+          .source = "ops/mhc_backward/portable/backward.cu",
           .order = "rows",
           .threads = threads,
           .variant = streams,
@@ -45,7 +45,7 @@ KernelSpec portable_kernel(const std::string& name, unsigned threads, int stream
 
 KernelSpec sm90_kernel(const char* name, unsigned shared_bytes) {
   return {.name = name,
-          .source = "ops/mhc_backward/sm90.cu",
+          .source = "ops/mhc_backward/sm90/backward.cu",
           .features = {"cp_async", "mma_bf16"},
           .targets = {"sm_90a"},
           .order = "slices",
@@ -134,7 +134,7 @@ pack::OpSpec describe(Op op) {
   pack::OpSpec spec = mhc::describe(Op::kMhcPostPre);  // for its dimensions and probes
   spec.layout_headers.insert(
       spec.layout_headers.end(),
-      {"ops/mhc_backward/params.h", "ops/mhc_backward/arguments.h", "ops/mhc_backward/sm90_params.h"});
+      {"ops/mhc_backward/params.h", "ops/mhc_backward/arguments.h", "ops/mhc_backward/sm90/params.h"});
   spec.kernels.clear();
   const auto add_portable = [&](const char* name, unsigned threads) {
     for (const int streams : {kFewStreams, kMaxStreams})

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/simd_avx512.h"
-#include "device/cpu.h"
+#include "device/cpu/device.h"
 
 namespace sennit {
 namespace {

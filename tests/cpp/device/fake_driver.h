@@ -8,7 +8,7 @@
 #include <functional>
 #include <vector>
 
-#include "device/cuda_device.h"
+#include "device/cuda/device.h"
 
 namespace sennit::device::cuda {
 

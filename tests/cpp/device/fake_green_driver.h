@@ -6,7 +6,7 @@
 #include <cstring>
 #include <span>
 
-#include "device/cuda_partitioner.h"
+#include "device/cuda/partitioner.h"
 #include "device/fake_driver.h"
 
 namespace sennit::device::cuda {

@@ -1,8 +1,8 @@
 #include <set>
 
 #include "core/host_device.h"
+#include "device/hip/partitioner.h"
 #include "device/hip_fixture.h"
-#include "device/hip_partitioner.h"
 
 namespace sennit::device::hip {
 namespace {

@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "core/status.h"
-#include "device/hip_driver.h"
+#include "device/hip/driver.h"
 #include "hip/double.h"
 
 namespace sennit::device::hip {

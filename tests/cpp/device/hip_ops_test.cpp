@@ -6,9 +6,9 @@
 #include "core/host_device.h"
 #include "device/hip_fixture.h"
 #include "ops/catalog.h"
-#include "pack/dispatch.h"
-#include "pack/installation.h"
-#include "pack/shape.h"
+#include "pack/runtime/dispatch.h"
+#include "pack/runtime/installation.h"
+#include "pack/table/shape.h"
 
 namespace sennit::device::hip {
 namespace {

@@ -1,7 +1,7 @@
 #include <random>
 
 #include "core/status.h"
-#include "device/cpu.h"
+#include "device/cpu/device.h"
 #include "device/fake_green_driver.h"
 #include "device/partition_pool.h"
 

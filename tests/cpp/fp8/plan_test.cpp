@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 #include <sennit/fp8.h>
 
-#include "ops/fp8/sm90_plan.h"
+#include "ops/gemm/sm90/plan.h"
 
 namespace sennit::fp8::sm90 {
 namespace {

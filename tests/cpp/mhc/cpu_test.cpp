@@ -1,5 +1,5 @@
 // The CPU back end, on both instruction sets.
-#include "ops/mhc/cpu.h"
+#include "ops/mhc/cpu/run.h"
 
 #include <gtest/gtest.h>
 

@@ -6,8 +6,8 @@
 #include <map>
 
 #include "device/fake_driver.h"
-#include "ops/mhc/kernels.h"
-#include "ops/mhc/sm90_params.h"
+#include "ops/mhc/catalog.h"
+#include "ops/mhc/sm90/params.h"
 
 namespace sennit::mhc {
 namespace {

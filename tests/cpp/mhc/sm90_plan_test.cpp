@@ -1,5 +1,5 @@
 // The Hopper boundary trusts its plan with the bounds of its shared memory.
-#include "ops/mhc/sm90_plan.h"
+#include "ops/mhc/sm90/plan.h"
 
 #include <gtest/gtest.h>
 

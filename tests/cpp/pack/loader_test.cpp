@@ -4,9 +4,9 @@
 #include <list>
 #include <thread>
 
-#include "pack/dispatcher.h"
-#include "pack/layout.h"
-#include "pack/plan.h"
+#include "pack/build/plan.h"
+#include "pack/runtime/dispatcher.h"
+#include "pack/runtime/layout.h"
 #include "pack/sha256.h"
 #include "support.h"
 

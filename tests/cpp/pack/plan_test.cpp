@@ -1,4 +1,4 @@
-#include "pack/plan.h"
+#include "pack/build/plan.h"
 
 #include <fmt/ranges.h>
 

@@ -1,4 +1,4 @@
-#include "pack/selector.h"
+#include "pack/table/selector.h"
 
 #include <cmath>
 #include <random>

@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "core/status.h"
-#include "pack/table.h"
+#include "pack/table/table.h"
 #include "toy_catalog.h"
 
 namespace sennit::pack {

@@ -1,9 +1,9 @@
-#include "pack/table.h"
+#include "pack/table/table.h"
 
 #include <thread>
 
-#include "pack/csv.h"
-#include "pack/shape.h"
+#include "pack/table/csv.h"
+#include "pack/table/shape.h"
 #include "support.h"
 
 namespace sennit::pack {

@@ -1,0 +1,26 @@
+// Takes the place of the boundary's Epoch, to measure what that costs. It never touches the State: every
+// launch has the same tag, and no strand is claimed. So it hangs unless all blocks are resident, and draws
+// no tokens, which limits it to one for each block.
+#pragma once
+
+#include "gpu/lanes.cuh"
+#include "ops/mhc/sm90/params.h"
+
+namespace sennit::mhc::sm90 {
+
+class Epoch {
+ public:
+  SENNIT_DEVICE Epoch(const Arguments& a, bool /*leader*/) : a_(a) {}
+
+  SENNIT_DEVICE void learn() {}
+  [[nodiscard]] SENNIT_DEVICE uint64_t tag() const { return 0x9E3779B97F4A7C15; }
+  [[nodiscard]] SENNIT_DEVICE bool claim(uint32_t /*strand*/) const { return true; }
+  [[nodiscard]] SENNIT_DEVICE uint32_t find_unclaimed() const { return a_.strands(); }
+  [[nodiscard]] SENNIT_DEVICE uint32_t draw_token() const { return a_.call.tokens; }
+  SENNIT_DEVICE void prepare_next() const {}
+
+ private:
+  const Arguments& a_;
+};
+
+}  // namespace sennit::mhc::sm90

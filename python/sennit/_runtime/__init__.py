@@ -1,0 +1,1 @@
+"""What the public modules share. Importing this package imports no PyTorch."""

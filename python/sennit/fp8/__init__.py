@@ -1,0 +1,171 @@
+"""Casts to FP8, and products of FP8 matrices with scales.
+
+The tensors' device picks the back end. Any strides are served, by a copy where need be. Wrong input
+raises ValueError or TypeError with nothing written. There is no backward pass.
+
+FP8 is `float8_e4m3fn` or `float8_e5m2`, but on gfx942 `float8_e4m3fnuz` or `float8_e5m2fnuz`. A GPU
+refuses the other kind, and the CPU takes both.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from sennit._runtime import calls, fp8_types
+from sennit.fp8 import _ops
+
+__all__ = ["Block", "ScaleFormat", "e4m3", "quantize", "scaled_mm", "scaled_mm_list"]
+
+Block = tuple[int, int | None] | None
+ScaleFormat = Literal["f32", "ue8m0"]
+
+_BLOCKS = ((1, None), (1, 32), (1, 128), (128, 128))
+
+
+def e4m3(device: torch.device | str) -> torch.dtype:
+    """The device's e4m3: `float8_e4m3fnuz` on gfx942, and `float8_e4m3fn` elsewhere."""
+    return fp8_types.own(torch.device(device))[0]
+
+
+def quantize(
+    x: Tensor,
+    block: Block = (1, 128),
+    *,
+    scale_format: ScaleFormat = "f32",
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Casts `x` to FP8 with one scale for each block, and returns `q` and the scales.
+
+    `scale = max(amax, 2**-110) / largest` and `q = x * (1 / scale)`, to nearest even and saturating.
+
+    Args:
+        x: [..., K] in bf16, fp16 or fp32. For blocks of (128, 128), a matrix.
+        block: None for the whole tensor, (1, None) for a row, (1, 32), (1, 128) or (128, 128). A last
+            block may be short. The fp32 scales of (1, 128) are column-major, as the mHC boundary's are.
+        scale_format: "ue8m0" rounds each scale up to a power of two, and returns `float8_e8m0fnu`.
+        dtype: an FP8 type that the device takes. By default its e4m3.
+    """
+    if scale_format not in ("f32", "ue8m0"):
+        raise ValueError(f"scale_format: expected 'f32' or 'ue8m0', got {scale_format!r}")
+    _check_dtype("dtype", dtype, _ops.FP8_TYPES)
+    flags = _ops.UE8M0 if scale_format == "ue8m0" else 0
+    q, scale = calls.call(_ops.QUANTIZE, (x, _block_sizes(block), dtype, flags))
+    return q, scale
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+    *,
+    amax_out: Tensor | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Returns `((a * scale_a) @ (b * scale_b) + bias) * scale_result`.
+
+    The scales' shapes give the recipe: one value each; [M, 1] and [1, N]; or [M, K/128] and
+    [K/128, N/128], rounded up. One value may stand for either scale in any recipe, and an absent one is 1.
+
+    Args:
+        a: [M, K] in e4m3 or e5m2. Row-major needs no copy.
+        b: [K, N] in e4m3 or e5m2. Column-major needs no copy: pass a weight [N, K] as `weight.t()`.
+        scale_a: fp32, used as it is, or e8m0.
+        scale_b: likewise.
+        bias: [N] in bf16, fp16 or fp32.
+        scale_result: one fp32 value. It applies whatever the result's type.
+        out_dtype: bf16 by default, or fp16, fp32, e4m3 or e5m2. A cast to FP8 saturates.
+        use_fast_accum: changes nothing. Each 128 of K is added in fp32 either way.
+        amax_out: one fp32 value, set to the result's largest magnitude before `scale_result`.
+        out: the [M, N] tensor to fill, which may not overlap another argument.
+        batch_invariant: gives a row the same bits whatever M is and wherever it sits. On Hopper that
+            costs time where M and N are both small.
+    """
+    _check_dtype("out_dtype", out_dtype, _ops.OUT_TYPES)
+    inputs = (a, b, scale_a, scale_b, bias, scale_result)
+    flags = _flags(use_fast_accum, batch_invariant)
+    if out is None and amax_out is None:
+        product: Tensor = calls.call(_ops.SCALED_MM, (*inputs, out_dtype, flags))
+        return product
+    if out is None:
+        out = _ops.allocate_result(calls.expect_tensor("a", a), calls.expect_tensor("b", b), out_dtype)
+    calls.expect_tensor("out", out, out_dtype)
+    calls.call(_ops.SCALED_MM_OUT, (*inputs, flags, out, amax_out))
+    return out
+
+
+def scaled_mm_list(
+    a: Tensor,
+    b: Sequence[Tensor],
+    scale_a: Tensor | None = None,
+    scale_b: Sequence[Tensor | None] | None = None,
+    bias: Sequence[Tensor | None] | None = None,
+    scale_result: Sequence[Tensor | None] | None = None,
+    out_dtype: torch.dtype | Sequence[torch.dtype | None] | None = None,
+    use_fast_accum: bool = False,
+    *,
+    batch_invariant: bool = False,
+) -> list[Tensor]:
+    """Up to 16 products that share `a`, as Q, K and V do. Each has the bits that `scaled_mm` gives it.
+
+    Each list has one entry for each product. A list or an entry that is None is absent, and one
+    `out_dtype` serves all. If one product is refused, none runs.
+    """
+    calls.expect_tensor("a", a)
+    weights = [calls.expect_tensor(f"b[{i}]", weight) for i, weight in enumerate(_expect_list("b", b))]
+    count = len(weights)
+    scales = _optional_tensors("scale_b", scale_b, count)
+    biases = _optional_tensors("bias", bias, count)
+    result_scales = _optional_tensors("scale_result", scale_result, count)
+    dtypes = out_dtype if isinstance(out_dtype, Sequence) else [out_dtype] * count
+    for dtype in _expect_list("out_dtype", dtypes, count):
+        _check_dtype("out_dtype", dtype, _ops.OUT_TYPES)
+    outs = [_ops.allocate_result(a, weight, dtype) for weight, dtype in zip(weights, dtypes, strict=True)]
+
+    flags = _flags(use_fast_accum, batch_invariant)
+    calls.call(_ops.SCALED_MM_LIST_OUT, (a, weights, scale_a, scales, biases, result_scales, flags, outs))
+    return outs
+
+
+def _block_sizes(block: object) -> list[int] | None:
+    if block is None:
+        return None
+    for rows, columns in _BLOCKS:
+        if isinstance(block, (tuple, list)) and tuple(block) == (rows, columns):
+            return [rows, columns or _ops.ALL]
+    raise ValueError(f"block: expected None, (1, None), (1, 32), (1, 128) or (128, 128), got {block!r}")
+
+
+def _check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
+    if dtype is not None and dtype not in allowed:
+        raise TypeError(f"{name}: expected {' or '.join(map(str, allowed))}, got {dtype!r}")
+
+
+def _flags(use_fast_accum: object, batch_invariant: object) -> int:
+    for name, value in (("use_fast_accum", use_fast_accum), ("batch_invariant", batch_invariant)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name}: expected True or False, got {type(value).__name__}")
+    fast = _ops.FAST_ACCUM if use_fast_accum else 0
+    return fast | (_ops.BATCH_INVARIANT if batch_invariant else 0)
+
+
+def _expect_list(name: str, values: object, count: int | None = None) -> Sequence[object]:
+    if not isinstance(values, (list, tuple)):
+        raise TypeError(f"{name}: expected a list, got {type(values).__name__}")
+    if count is not None and len(values) != count:
+        raise ValueError(f"{name}: expected {count} entries, as b has, got {len(values)}")
+    return values
+
+
+def _optional_tensors(name: str, values: object, count: int) -> list[Tensor | None]:
+    if values is None:
+        return [None] * count
+    entries = enumerate(_expect_list(name, values, count))
+    return [None if value is None else calls.expect_tensor(f"{name}[{i}]", value) for i, value in entries]

@@ -1,0 +1,115 @@
+// The exchange of headers, by one warp. Lane 4r + i handles packet i of rank r's header. Of a wave's 64 lanes
+// the upper half has no rank, and need not exist.
+#pragma once
+
+#include "ops/comm/portable/link.cuh"
+
+namespace sennit::comm {
+
+class Handshake {
+ public:
+  SENNIT_DEVICE Handshake(Link& link, uint32_t skipped)
+      : link_(link),
+        c_(link.channel()),
+        peer_(gpu::lane() / kParts),
+        part_(gpu::lane() % kParts),
+        skipped_(skipped) {}
+
+  // For the block with the first ticket.
+  SENNIT_DEVICE void announce() const {
+    if (has_peer()) link_.send(link_.inbox(peer_).headers[c_.rank][part_], ours());
+  }
+
+  // For every block. Breaks the link, in all lanes, unless each peer has made the same call.
+  SENNIT_DEVICE void verify() {
+    theirs_ = ours();
+    bool waiting = has_peer();
+    Patience patience;
+    while (link_.healthy()) {
+      if (waiting) {
+        const Packet packet = Link::peek(link_.inbox().headers[peer_][part_]);
+        waiting = !link_.arrived(packet);
+        if (!waiting) theirs_ = Link::open(packet);
+      }
+      const uint32_t missing = gpu::lanes_or(waiting ? 1U << peer_ : 0);
+      if (missing == 0) return compare();
+      link_.require(gpu::lanes_all(patience.lasts(c_, Stage::kHeader, missing)));
+    }
+  }
+
+  // After `verify`: finds each rank's input, given our own. Returns whether any is a registered buffer.
+  SENNIT_DEVICE bool locate(const uint8_t* own, const uint8_t* (&inputs)[kMaxRanks]) {
+    const auto source = bits_as<Source>(theirs_);
+    const bool mine = link_.healthy() && part_ == kSourcePart && peer_ < c_.world;
+    bool found = true;
+    if (mine && peer_ == c_.rank) {
+      inputs[peer_] = own;
+    } else if (mine && source.region == 0) {
+      inputs[peer_] = c_.staging(peer_, link_.epoch());
+    } else if (mine) {
+      const Region region = c_.windows[c_.rank]->regions[peer_][source.region % kMaxRegions];
+      inputs[peer_] = region.data + source.offset;
+      found = region.id == source.region;
+      if (!found) raise_fault(c_, Fault::kReleased, 1U << peer_);
+    }
+    link_.require(gpu::lanes_all(found));
+    return gpu::lanes_any(mine && source.region != 0);
+  }
+
+  // A word that no call had touched for 2^32 epochs would pass for new. So now and then the first block
+  // retags a few old ones, and covers both inboxes in 2^23 calls. The swap yields to a peer's store.
+  SENNIT_DEVICE void retag_old_words() const {
+    constexpr uint32_t kPeriod = 128;
+    constexpr uint32_t kLines = sizeof(Inbox) / (kHeaderLanes * sizeof(uint64_t));
+    constexpr uint32_t kOld = 1U << 30U;
+    static_assert(sizeof(Inbox) % (kHeaderLanes * sizeof(uint64_t)) == 0 && kLines * kPeriod <= 1U << 23U);
+    const uint32_t epoch = link_.epoch();
+    if (epoch % kPeriod >= 2 || gpu::lane() >= kHeaderLanes) return;
+    uint64_t& word =
+        reinterpret_cast<uint64_t*>(&link_.inbox())[epoch / kPeriod % kLines * kHeaderLanes + gpu::lane()];
+    const uint64_t seen = gpu::load_system(word);
+    if (epoch - static_cast<uint32_t>(seen >> 32U) > kOld)
+      gpu::swap_if(word, seen, uint64_t{epoch - 2} << 32U);
+  }
+
+ private:
+  static constexpr int kParts = sizeof(Header) / kPacketBytes;
+  static constexpr int kSourcePart = sizeof(Signature) / kPacketBytes;
+  static constexpr int kSkippedPart = 2;
+  static_assert(__builtin_offsetof(Signature, skipped) == kSkippedPart * kPacketBytes);
+  static_assert(kParts * kMaxRanks == kHeaderLanes && kSourcePart == kParts - 1);
+
+  SENNIT_DEVICE bool has_peer() const { return peer_ < c_.world && peer_ != c_.rank; }
+
+  SENNIT_DEVICE Payload ours() const {
+    const Payload frozen = reinterpret_cast<const Payload*>(&c_.header)[part_];
+    return {part_ == kSkippedPart ? skipped_ : frozen[0], frozen[1]};
+  }
+
+  // Every rank sees every header, so a mismatch need not be passed on.
+  SENNIT_DEVICE void compare() {
+    const bool differs = part_ != kSourcePart && bits_as<uint64_t>(theirs_) != bits_as<uint64_t>(ours());
+    const uint32_t others = gpu::lanes_or(differs ? 1U << peer_ : 0);
+    if (others == 0) return;
+    link_.require(false);
+    const int first = gpu::lowest_bit(others);
+    const uint32_t word = fault_word(Fault::kMismatch, 1U << first);
+    if (!gpu::lanes_any(gpu::lane() == 0 && gpu::set_if_zero(fault_cell(c_), word))) return;
+    if (peer_ == first) {
+      reinterpret_cast<Payload*>(&c_.report->ours)[part_] = ours();
+      reinterpret_cast<Payload*>(&c_.report->theirs)[part_] = theirs_;
+    }
+    gpu::system_fence();
+    gpu::sync_lanes();
+    if (gpu::lane() == 0) gpu::store_system(c_.report->fault, word);
+  }
+
+  Link& link_;
+  const Channel& c_;
+  int peer_;
+  int part_;
+  uint32_t skipped_;
+  Payload theirs_;
+};
+
+}  // namespace sennit::comm

@@ -1,0 +1,106 @@
+// Small collectives. Workers write packets straight from x into their peers' inboxes and poll their own, so
+// a shot costs one crossing and no fence. Meanwhile the last warp exchanges headers.
+//
+// A block takes one chunk, and waits only for the same chunk of its peers. The thread that reads a packet of
+// x either writes that packet of the output or feeds the one that does, so the output may be x itself.
+#include "ops/comm/portable/block.cuh"
+#include "ops/comm/portable/two_shot.cuh"
+
+namespace sennit::comm {
+
+template <class Work>
+SENNIT_DEVICE void push(const Params& p, Work work) {
+  const Turn turn = enter_block(p);
+  Link link(p.channel, turn.epoch, turn.healthy);
+  if (is_worker()) {
+    work(link, p.chunk(turn.ticket));
+  } else {
+    Handshake handshake(link, turn.skipped);
+    if (turn.ticket == 0) handshake.announce();
+    if (turn.ticket == 0) handshake.retag_old_words();
+    handshake.verify();
+  }
+  leave_block<Payload>(p, link, turn.ticket);
+}
+
+// In one shot, an inbox holds a whole shard from each rank.
+SENNIT_DEVICE Packet& place(const Params& p, const Link& link, int to, uint32_t packet) {
+  return link.inbox(to).data[link.rank() * p.units + packet];
+}
+
+SENNIT_DEVICE void send_to_all(const Params& p, const Link& link, Range chunk) {
+  stream_units<4>(
+      chunk, threadIdx.x, [&](uint32_t packet) { return load<Payload>(p.x, 0, packet); },
+      [&](uint32_t packet, const Payload& payload) {
+        SENNIT_NO_UNROLL
+        for (int to = 0; to < link.world(); ++to) {
+          if (to != link.rank()) link.send(place(p, link, to, packet), payload);
+        }
+      });
+}
+
+SENNIT_DEVICE void send_each_its_shard(const Params& p, const Link& link, Range chunk) {
+  for (uint32_t packet = chunk.first + threadIdx.x; packet < chunk.last; packet += kWorkers) {
+    Payload payloads[kMaxRanks] = {};
+    SENNIT_UNROLL
+    for (int to = 0; to < kMaxRanks; ++to) {
+      if (to < link.world()) payloads[to] = load<Payload>(p.x, to, packet);
+    }
+    SENNIT_UNROLL
+    for (int to = 0; to < kMaxRanks; ++to) {
+      if (to < link.world() && to != link.rank()) link.send(place(p, link, to, packet), payloads[to]);
+    }
+  }
+}
+
+SENNIT_DEVICE void sum_received(const Params& p, Link& link, Range chunk) {
+  with_type(p.type, [&]<class T>(T) {
+    for (uint32_t packet = chunk.first + threadIdx.x; packet < chunk.last; packet += kWorkers) {
+      Sum<T, Payload> sum;
+      link.receive_all<kMaxRanks>(packet, p.units, load<Payload>(p.x, link.rank(), packet),
+                                  [&](int, const Payload& term) { sum.add(term); });
+      store(p.out, 0, packet, sum.rounded());
+    }
+  });
+}
+
+SENNIT_COLLECTIVE(all_reduce_push_one_shot, 2) {
+  push(p, [&](Link& link, Range chunk) {
+    send_to_all(p, link, chunk);
+    sum_received(p, link, chunk);
+  });
+}
+
+SENNIT_COLLECTIVE(all_reduce_push_two_shot, 2) {
+  push(p, [&](Link& link, Range chunk) {
+    const auto term = [&](uint32_t packet) { return load<Payload>(p.x, 0, packet); };
+    TwoShot two_shot(link, p.owners);
+    two_shot.scatter(chunk, threadIdx.x, term);
+    with_type(p.type, [&]<class T>(T) { two_shot.reduce<T, kMaxRanks>(chunk, threadIdx.x, term); });
+    two_shot.gather(chunk, threadIdx.x, p.out);
+  });
+}
+
+SENNIT_COLLECTIVE(reduce_scatter_push, 2) {
+  push(p, [&](Link& link, Range chunk) {
+    send_each_its_shard(p, link, chunk);
+    sum_received(p, link, chunk);
+  });
+}
+
+SENNIT_COLLECTIVE(all_gather_push, 2) {
+  push(p, [&](Link& link, Range chunk) {
+    send_to_all(p, link, chunk);
+    for (uint32_t packet = chunk.first + threadIdx.x; packet < chunk.last; packet += kWorkers) {
+      link.receive_all<kMaxRanks>(
+          packet, p.units, load<Payload>(p.x, 0, packet),
+          [&](int from, const Payload& payload) { store(p.out, from, packet, payload); });
+    }
+  });
+}
+
+SENNIT_COLLECTIVE(agree, 2) {
+  push(p, [](Link&, Range) {});
+}
+
+}  // namespace sennit::comm

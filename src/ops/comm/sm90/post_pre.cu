@@ -1,0 +1,221 @@
+// The all-reduce inside the Hopper boundary. The exchange runs on warps that would be idle, while the
+// projectors fetch their weights:
+//
+//   the balancer  draws the block's first ticket, and with it the epoch, and exchanges headers.
+//   the writers   draw chunks of x and send them. With more than two ranks they also sum and broadcast
+//                 their share of each. Only when none is left do they start on their tokens.
+//
+// Projectors and writers load this rank's x as ever, and then patch it from the inbox: with two ranks they
+// add the peer's term, and with more they take the owner's sum.
+//
+// Why it cannot hang: sending waits for nothing, summing only for the peers' sending of the same chunk, and
+// patching only for those two. Chunks are drawn in order, so one resident block on each rank can do them all.
+// That is also the order of the tokens, so the projectors start while later chunks are still on their way.
+#include "ops/comm/portable/epoch.cuh"
+#include "ops/comm/portable/handshake.cuh"
+#include "ops/comm/portable/two_shot.cuh"
+#include "ops/mhc/sm90/boundary.cuh"
+
+namespace sennit::comm {
+
+namespace sm90 = mhc::sm90;
+using gpu::kLanes;
+using gpu::Words;
+
+struct Notes {
+  Packet requested[2][sm90::kPorter * kLanes];  // each projector's and writer's own
+  uint64_t turn_drawn;                          // barriers, at which the balancer arrives once
+  uint64_t headers_checked;
+  Turn first;
+  Turn later[2];  // alternately
+  bool agreed;
+};
+
+static_assert(kFusedSharedBytes + round_up<size_t>(sizeof(Notes), 128) <= sm90::kMaxSharedBytes);
+
+template <bool kTwoShot>
+class ReducedInput {
+ public:
+  // The boundary starts with a __syncthreads.
+  SENNIT_DEVICE ReducedInput(const Sm90FusedParams& p, Notes& notes)
+      : p_(p.exchange), call_(p.boundary.call), notes_(notes) {
+    if (threadIdx.x != 0) return;
+    gpu::barrier_init(notes.turn_drawn, kLanes);
+    gpu::barrier_init(notes.headers_checked, kLanes);
+  }
+
+  SENNIT_DEVICE void before_balancing() const {
+    if (gpu::lane() == 0) notes_.first = turnstile().enter();
+    __syncwarp();
+    const Turn turn = notes_.first;
+    gpu::barrier_arrive(notes_.turn_drawn);
+    Link link(p_.channel, turn.epoch, turn.healthy);
+    Handshake handshake(link, turn.skipped);
+    if (turn.ticket == 0) handshake.announce();
+    handshake.verify();
+    if (gpu::lane() == 0) notes_.agreed = link.healthy();
+    __syncwarp();
+    gpu::barrier_arrive(notes_.headers_checked);
+    if (turn.ticket == 0) handshake.retag_old_words();
+    __syncwarp();
+  }
+
+  SENNIT_DEVICE void before_writing() const {
+    const auto get = [this](uint32_t packet) { return term(packet); };
+    gpu::barrier_wait(notes_.turn_drawn, 0);
+    Turn turn = notes_.first;
+    for (int round = 0; turn.healthy && turn.ticket < p_.chunks; round ^= 1) {
+      Link link(p_.channel, turn.epoch, true);
+      const Range chunk = p_.chunk(turn.ticket);
+      send(link, chunk, get);
+      if (worker() == kFusedWorkers - 1) notes_.later[round] = turnstile().draw();  // while the packets fly
+      __syncwarp();
+      if constexpr (kTwoShot)
+        TwoShot(link, p_.owners).reduce<gpu::bf16, 4, kFusedWorkers>(chunk, worker(), get);
+      __syncwarp();
+      sm90::writer_barrier().sync();
+      turn = notes_.later[round];
+    }
+  }
+
+  // The first packets and the headers travel side by side, and neither is used without the other.
+  SENNIT_DEVICE Words complete(sm90::OwnX own, Words x) {
+    if (!joined_) learn_epoch();
+    gpu::wait_for_copies<0>();
+    if (is_present(own)) x = receive(element(own), x);
+    __syncwarp();  // the lanes may have polled for different times
+    if (!joined_) learn_verdict();
+    return healthy_ ? x : poison<Words>();
+  }
+
+  // Starts to copy the packets that `complete` will need, which have usually arrived. Their tags will tell.
+  SENNIT_DEVICE void request(sm90::OwnX own) {
+    if (!is_present(own)) return;
+    requested_ = element(own);
+    const Packet* at = packets(link(), requested_);
+    SENNIT_UNROLL
+    for (int i = 0; i < 2; ++i) gpu::copy_async(&notes_.requested[i][threadIdx.x], &at[i * kLanes]);
+    gpu::commit_copies();
+  }
+
+  SENNIT_DEVICE void after_projecting() {
+    gpu::wait_for_copies<0>();
+    if (!joined_) {
+      learn_epoch();
+      learn_verdict();
+    }
+    if (!healthy_) report_fault(p_.channel);
+  }
+
+  // A token is written after its tile is projected, so this covers the reads of every strand that counts.
+  SENNIT_DEVICE void after_writing() {
+    after_projecting();
+    if (worker() == 0) turnstile().leave();
+  }
+
+ private:
+  static constexpr uint32_t kPacketValues = kPacketBytes / sizeof(gpu::bf16);
+
+  SENNIT_DEVICE static uint32_t worker() { return threadIdx.x - sm90::kFirstWriter * kLanes; }
+  SENNIT_DEVICE int peer() const { return p_.channel.rank ^ 1; }
+  SENNIT_DEVICE Link link() const { return {p_.channel, notes_.first.epoch, healthy_}; }
+
+  // Each block ends by drawing a blank.
+  SENNIT_DEVICE Turnstile turnstile() const { return {p_.channel, p_.chunks + gridDim.x}; }
+
+  SENNIT_DEVICE bool is_present(sm90::OwnX own) const {
+    return own.token < call_.tokens && own.column < call_.hidden;
+  }
+  SENNIT_DEVICE uint32_t element(sm90::OwnX own) const { return own.token * call_.hidden + own.column; }
+
+  // A thread's two packets lie a warp apart, so that each of the warp's loads takes whole sectors.
+  SENNIT_DEVICE static uint32_t first_packet(uint32_t element) {
+    return element / kPacketValues - element / sm90::kVector % kLanes;
+  }
+
+  SENNIT_DEVICE Payload term(uint32_t packet) const {
+    const uint32_t index = packet / (2 * kLanes) * (2 * kLanes) + packet % kLanes * 2 + packet / kLanes % 2;
+    return reinterpret_cast<const Payload*>(p_.x.data)[index];
+  }
+
+  SENNIT_DEVICE const Packet* packets(Link own, uint32_t element) const {
+    return &own.inbox().data[(kTwoShot ? TwoShot(own, p_.owners).first_sum() : 0) + first_packet(element)];
+  }
+
+  template <class Get>
+  SENNIT_DEVICE void send(Link& link, Range chunk, Get get) const {
+    if constexpr (kTwoShot) {
+      TwoShot(link, p_.owners).scatter<8, kFusedWorkers>(chunk, worker(), get);
+    } else {
+      Packet* inbox = link.inbox(peer()).data;
+      stream_units<8, kFusedWorkers>(chunk, worker(), get, [&](uint32_t packet, const Payload& payload) {
+        link.send(inbox[packet], payload);
+      });
+    }
+  }
+
+  SENNIT_DEVICE void learn_epoch() {
+    gpu::barrier_wait(notes_.turn_drawn, 0);
+    healthy_ = notes_.first.healthy;
+  }
+
+  SENNIT_DEVICE void learn_verdict() {
+    gpu::barrier_wait(notes_.headers_checked, 0);
+    healthy_ &= notes_.agreed;
+    joined_ = true;
+  }
+
+  SENNIT_DEVICE Words receive(uint32_t element, const Words& own_term) {
+    Link own = link();
+    const Packet* at = packets(own, element);
+    Packet seen[2];
+    SENNIT_UNROLL
+    for (int i = 0; i < 2; ++i)
+      seen[i] = requested_ == element ? notes_.requested[i][threadIdx.x] : Link::peek(at[i * kLanes]);
+    Patience patience;
+    while (own.healthy() && !(own.arrived(seen[0]) && own.arrived(seen[1]))) {
+      const uint32_t late = first_packet(element) + (own.arrived(seen[0]) ? kLanes : 0);
+      const int sender = kTwoShot ? TwoShot(own, p_.owners).owner(late) : peer();
+      SENNIT_UNROLL
+      for (int i = 0; i < 2; ++i) seen[i] = Link::peek(at[i * kLanes]);
+      own.require(patience.lasts(p_.channel, Stage::kSecondShot, 1U << sender));
+    }
+    healthy_ = own.healthy();
+    const Words x = bits_as<Words>(gpu::Vector<Payload, 2>{Link::open(seen[0]), Link::open(seen[1])});
+    if constexpr (kTwoShot) return x;
+    Sum<gpu::bf16, Words> sum;  // two terms give the same bits in either order
+    sum.add(own_term);
+    sum.add(x);
+    return sum.rounded();
+  }
+
+  const Params& p_;
+  const mhc::Params& call_;
+  Notes& notes_;
+  uint32_t requested_ = UINT32_MAX;  // the element whose packets are in the notes
+  bool joined_ = false;
+  bool healthy_ = true;
+};
+
+// The peers wait for all of x, so it goes ahead of what the boundary prefetches.
+SENNIT_DEVICE void prefetch(const Shards& x) {
+  constexpr uint32_t kLine = 128;
+  SENNIT_NO_UNROLL
+  for (uint32_t line = threadIdx.x * gridDim.x + blockIdx.x; line < x.bytes / kLine;
+       line += gridDim.x * sm90::kThreads) {
+    gpu::prefetch_line(x.data + line * kLine);
+  }
+}
+
+#define SENNIT_FUSED(name, two_shot)                                                 \
+  extern "C" __global__ void __launch_bounds__(sm90::kThreads, 1)                    \
+      comm_post_pre_sm90_##name(const __grid_constant__ Sm90FusedParams p) {         \
+    __shared__ Notes notes;                                                          \
+    prefetch(p.exchange.x);                                                          \
+    sm90::boundary<mhc::Source::kMix>(p.boundary, ReducedInput<two_shot>(p, notes)); \
+  }
+
+SENNIT_FUSED(one_shot, false)
+SENNIT_FUSED(two_shot, true)
+
+}  // namespace sennit::comm

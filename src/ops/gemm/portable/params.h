@@ -1,0 +1,15 @@
+// The tilings of the portable product. gemm.cu explains the scheme.
+#pragma once
+
+#include "ops/fp8/params.h"
+
+namespace sennit::fp8::portable {
+
+inline constexpr int kLargeSide = kScaleBlock;  // so a tile has one scale of b at each step
+inline constexpr int kLargeStages = 2;  // they fill gfx942's shared memory, and two blocks fit in an H100's
+inline constexpr int kLargeSharedBytes = kLargeStages * 2 * kLargeSide * kScaleBlock;
+
+inline constexpr int kSmallSide = 16;
+inline constexpr int kSmallThreads = 256;
+
+}  // namespace sennit::fp8::portable

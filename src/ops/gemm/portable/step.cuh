@@ -1,0 +1,91 @@
+// What the portable product's two tiles share, so that they give the same bits.
+#pragma once
+
+#include "gpu/fp8_matrix.cuh"
+#include "gpu/ragged.cuh"
+#include "ops/gemm/portable/params.h"
+#include "ops/gemm/values.cuh"
+
+namespace sennit::fp8::portable {
+
+using gpu::Tile;
+using gpu::Words;
+
+inline constexpr int kChunkBytes = sizeof(Words);
+inline constexpr int kChunks = kScaleBlock / kChunkBytes;  // of a line, in one step
+
+// This lane's share of 16 lines, from read(lines, chunks), which count from its first piece.
+template <class Read>
+SENNIT_DEVICE gpu::Fp8Bytes gather(Read read) {
+  gpu::Fp8Bytes bytes;
+  SENNIT_UNROLL
+  for (int slice = 0; slice < gpu::Fp8Bytes::kSlices; ++slice) {
+    SENNIT_UNROLL
+    for (int piece = 0; piece < gpu::Operand::kPieces; ++piece)
+      bytes.slices[slice].pieces[piece] =
+          read(gpu::Fp8Bytes::more_lines(piece), gpu::Fp8Bytes::more_chunks(slice, piece));
+  }
+  return bytes;
+}
+
+// Calls use.operator()<kA, kB>() with the operands' types.
+template <class Use>
+SENNIT_DEVICE void with_types(const ProductParams& p, Use use) {
+  if (is_e4m3(p.a_type) && is_e4m3(p.b_type)) return use.template operator()<gpu::kE4m3, gpu::kE4m3>();
+  if (is_e4m3(p.a_type)) return use.template operator()<gpu::kE4m3, gpu::kE5m2>();
+  if (is_e4m3(p.b_type)) return use.template operator()<gpu::kE5m2, gpu::kE4m3>();
+  use.template operator()<gpu::kE5m2, gpu::kE5m2>();
+}
+
+// The block scales of one row and column, or ones, at every `stride`-th step from `first`.
+class BlockScales {
+ public:
+  SENNIT_DEVICE BlockScales(const ProductParams& p, int row, int column, int first = 0, int stride = 1)
+      : a_(p.scale_a.at(row, first)),
+        b_(p.scale_b.at(first, column / kScaleBlock)),
+        a_stride_(p.scale_a.column_stride * stride),
+        b_stride_(p.scale_b.row_stride * stride),
+        left_(p.recipe == Recipe::kBlock ? ceil_div(ceil_div(p.k, kScaleBlock) - first, stride) : 0) {}
+
+  // Nothing waits for the loads before `factor` is called.
+  SENNIT_DEVICE void load_next() {
+    if (left_ > 0) of_a_ = *a_;
+    if (left_ > 0) of_b_ = *b_;
+    a_ += a_stride_, b_ += b_stride_, --left_;
+  }
+
+  [[nodiscard]] SENNIT_DEVICE float factor() const { return of_a_ * of_b_; }
+
+ private:
+  const float* a_;
+  const float* b_;
+  int64_t a_stride_;
+  int64_t b_stride_;
+  int left_;
+  float of_a_ = 1;
+  float of_b_ = 1;
+};
+
+// The scales and biases of four neighbours in a row.
+class ColumnTerms {
+ public:
+  SENNIT_DEVICE ColumnTerms(const ProductParams& p, int column) {
+    SENNIT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      scales_[i] = column_scale(p, min(column + i, p.n - 1));
+      biases_[i] = bias_at(p, min(column + i, p.n - 1));
+    }
+  }
+
+  [[nodiscard]] SENNIT_DEVICE float4 apply(float4 sums, float row_scale) const {
+    const RowScale scale(row_scale);
+    const auto value = [&](float sum, int i) { return scale.apply(sum, scales_[i], biases_[i]); };
+    return {value(sums.x, 0), value(sums.y, 1), value(sums.z, 2), value(sums.w, 3)};
+  }
+
+ private:
+  float scales_[4];
+  float biases_[4];
+};
+
+}  // namespace sennit::fp8::portable

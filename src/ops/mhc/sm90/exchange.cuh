@@ -1,0 +1,143 @@
+// How a slice's sums reach the block that has their token.
+//
+// They travel in packets that carry the launch's tag, so there is no flag and no fence. A token's packets
+// lie in its own row of y, which its block overwrites only once it has read them all. So they need no
+// workspace, and never reach DRAM.
+#pragma once
+
+#include "gpu/numbers.cuh"
+#include "gpu/sync.cuh"
+#include "ops/mhc/sm90/params.h"
+
+namespace sennit::mhc::sm90 {
+
+struct alignas(16) Packet {
+  float2 sums;
+  uint64_t tag;
+};
+
+// A slice's are the products in pairs, and then the squares twice, which fills the last sector.
+inline constexpr int kSquaresPacket = kOutputs / 2;
+inline constexpr int kPackets = kSquaresPacket + 2;
+static_assert(kPackets * sizeof(Packet) <= kSliceWidth, "they must fit in an FP8 row too");
+
+SENNIT_DEVICE uint32_t packet_pitch(const Params& p) {
+  return (p.y != nullptr ? 2U : 1U) * p.hidden / sizeof(Packet);
+}
+
+SENNIT_DEVICE Packet* packets_of(const Params& p, uint32_t token) {
+  return static_cast<Packet*>(p.y != nullptr ? p.y : p.y_fp8) + uint64_t{token} * packet_pitch(p);
+}
+
+// Each half of the warp takes every other token. A lane adds up a packet's sums over the warps, in order.
+SENNIT_DEVICE void send_sums(const Params& p, const Sums (&warp_sums)[kProjectorWarps], uint32_t tile,
+                             int slice, uint64_t tag) {
+  constexpr int kRounds = kTileTokens / 2;
+  const uint32_t half = gpu::lane() / 16;
+  const uint32_t packet = gpu::lane() % 16;
+  const bool squares = packet >= kSquaresPacket;
+  const float* first = squares ? warp_sums[0].squares : &warp_sums[0].products[half][2 * packet];
+  float2 sums[kRounds];
+  SENNIT_UNROLL
+  for (int round = 0; round < kRounds; ++round) {
+    const float* terms = first + round * (squares ? 2 : 2 * kOutputs);
+    float2& sum = sums[round] = *reinterpret_cast<const float2*>(terms);
+    SENNIT_UNROLL
+    for (int warp = 1; warp < kProjectorWarps; ++warp) {
+      const float2 term = *reinterpret_cast<const float2*>(terms + warp * sizeof(Sums) / sizeof(float));
+      sum = {sum.x + term.x, sum.y + term.y};
+    }
+    if (squares) sum.x = sum.y = half == 0 ? sum.x : sum.y;
+  }
+  const uint32_t token = tile * kTileTokens + half;
+  Packet* to = packets_of(p, token) + (slice * kPackets + packet);
+  SENNIT_UNROLL
+  for (int round = 0; round < kRounds; ++round) {
+    if (packet < kPackets && token + 2 * round < p.tokens)
+      gpu::store_whole(to[2 * round * packet_pitch(p)], Packet{sums[round], tag});
+  }
+}
+
+// One warp's waits for its tokens' sums.
+class Receiver {
+ public:
+  SENNIT_DEVICE Receiver(const Arguments& a, uint64_t tag) : a_(a), tag_(tag) {}
+
+  [[nodiscard]] SENNIT_DEVICE bool timed_out() const { return timed_out_; }
+
+  // Lane i gets entry i of fn . flat(R), and the lanes after those the sum of flat(R)^2. Two sets of lanes
+  // each add up every other slice, in order.
+  SENNIT_DEVICE float receive(uint32_t token) {
+    Packet* packets = packets_of(a_.call, token);
+    polls_ = 0;
+    if (a_.call.tokens > kEagerTokens * gridDim.x) await_quietly(packets);
+    float2 sums{};
+    SENNIT_NO_UNROLL
+    for (int left = a_.plan.slices; left > 0;) {
+      // The usual hidden sizes take one trip to L2.
+      const int added = left >= 28   ? try_to_add<28>(packets, sums)
+                        : left >= 20 ? try_to_add<20>(packets, sums)
+                        : left >= 16 ? try_to_add<16>(packets, sums)
+                                     : try_to_add<kHiddenStep / kSliceWidth>(packets, sums);
+      if (added == 0 && !patient()) break;
+      left -= added;
+      packets += added * kPackets;
+    }
+    sums.x += __shfl_down_sync(gpu::kAllLanes, sums.x, kPackets);
+    sums.y += __shfl_down_sync(gpu::kAllLanes, sums.y, kPackets);
+    const int source = min(gpu::lane() / 2, kSquaresPacket);
+    const float2 pair{gpu::from_lane(sums.x, source), gpu::from_lane(sums.y, source)};
+    return gpu::lane() % 2 == 0 ? pair.x : pair.y;
+  }
+
+ private:
+  static constexpr uint32_t kEagerTokens = 2;  // for each block. Up to there, latency matters most.
+
+  // Returns how many slices it has added: all or none.
+  template <int kSlices>
+  SENNIT_DEVICE int try_to_add(const Packet* packets, float2& sums) const {
+    const Packet* own = packets + min(gpu::lane(), 2 * kPackets - 1);
+    Packet seen[kSlices / 2];
+    SENNIT_UNROLL
+    for (int i = 0; i < kSlices / 2; ++i) seen[i] = gpu::load_whole(own[i * 2 * kPackets]);
+    uint64_t differences = 0;
+    SENNIT_UNROLL
+    for (const Packet& packet : seen) differences |= packet.tag ^ tag_;
+    if (gpu::lanes_any(differences != 0)) return 0;
+    SENNIT_UNROLL
+    for (const Packet& packet : seen) sums = {sums.x + packet.sums.x, sums.y + packet.sums.y};
+    return kSlices;
+  }
+
+  // Polls one packet of each of the first slices. That adds a trip to L2, but loading them all too early
+  // makes a large batch a tenth slower.
+  SENNIT_DEVICE void await_quietly(Packet* packets) {
+    const bool polls = gpu::lane() < a_.plan.slices;
+    while (gpu::lanes_any(polls && gpu::poll(packets[gpu::lane() * kPackets].tag) != tag_) && patient()) {
+    }
+  }
+
+  // A few SMs may take long to reach a tile, so only a launch in which no strand moves is stalled.
+  SENNIT_DEVICE bool patient() {
+    constexpr uint32_t kEagerPolls = 64;
+    constexpr uint32_t kPollsPerLook = 1024;
+    if (++polls_ < kEagerPolls || timed_out_) return !timed_out_;
+    __nanosleep(500);
+    if (polls_ % kPollsPerLook != 0) return true;
+    const uint32_t heartbeat = gpu::from_lane(gpu::peek(a_.state->heartbeat), 0);
+    const uint64_t now = gpu::from_lane(gpu::nanoseconds(), 0);
+    if (polls_ == kPollsPerLook || heartbeat != heartbeat_) since_ = now, heartbeat_ = heartbeat;
+    timed_out_ = static_cast<int64_t>(now - since_) >= static_cast<int64_t>(a_.timeout_ns);
+    if (timed_out_ && gpu::lane() == 0) gpu::report_timeout(a_.timeout_flag);
+    return !timed_out_;
+  }
+
+  const Arguments& a_;
+  uint64_t tag_;
+  uint64_t since_ = 0;
+  uint32_t heartbeat_ = 0;
+  uint32_t polls_ = 0;
+  bool timed_out_ = false;
+};
+
+}  // namespace sennit::mhc::sm90

@@ -1,0 +1,83 @@
+// Step 6 and the stores of y, for a lane's columns in each of its warp's slices.
+#pragma once
+
+#include "gpu/fp8.cuh"
+#include "ops/mhc/mixes.h"
+#include "ops/mhc/sm90/step1.cuh"
+
+namespace sennit::mhc::sm90 {
+
+template <Quant kQuant>
+class RowOfY {
+ public:
+  SENNIT_DEVICE RowOfY(const Params& p, uint32_t token, uint32_t column)
+      : p_(p), at_(uint64_t{token} * static_cast<uint32_t>(p.hidden) + column) {
+    if (kQuant != Quant::kNone) scale_ = p.y_scale.at(token, column / kGroup);
+    if (kQuant == Quant::kGroups32 && p.y_shared_scale.data != nullptr)
+      shared_scale_ = p.y_shared_scale.at(shared_scale_row(token, p.shared_block_m), column / kGroup);
+  }
+
+  // The next kCount slices.
+  template <int kCount>
+  SENNIT_DEVICE void write(const Words (&y)[kCount]) {
+    float amax[kCount];
+    SENNIT_UNROLL
+    for (int i = 0; i < kCount && kQuant != Quant::kNone; ++i) amax[i] = gpu::largest_magnitude(y[i]);
+    SENNIT_UNROLL
+    for (int step = 1; step < kGroup / kVector && kQuant != Quant::kNone; step *= 2) {
+      SENNIT_UNROLL
+      for (float& own : amax) own = fmaxf(own, gpu::from_lane_xor(own, step));
+    }
+    SENNIT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (kQuant == Quant::kNone || p_.y != nullptr)
+        gpu::store(static_cast<gpu::bf16*>(p_.y) + at_ + i * kStep, y[i]);
+      if constexpr (kQuant != Quant::kNone) {
+        const uint2 bytes = gpu::scale_to_e4m3(y[i], write_scale(amax[i], i));
+        *reinterpret_cast<uint2*>(p_.y_fp8 + at_ + i * kStep) = bytes;
+      }
+    }
+    at_ += kCount * kStep;
+    scale_ += kCount * kStepQuads * p_.y_scale.quad_stride;
+    shared_scale_ += kCount * kStepQuads * p_.y_shared_scale.quad_stride;
+  }
+
+ private:
+  static constexpr int kGroup = group_size(kQuant);
+  static constexpr int kStep = kWriterWarps * kSliceWidth;
+  static constexpr int kStepQuads = kStep / (4 * kGroup);
+  static_assert(kStep % (4 * kGroup) == 0);
+
+  // emit_scale, with the same bits. Each quotient here is a normal number with an exact remainder, so one
+  // correction rounds it rightly, and the branches of a general division are spared.
+  SENNIT_DEVICE float write_scale(float amax, int i) const {
+    constexpr float kLargest = fp8_largest(Type::kE4m3);
+    const bool stores = gpu::lane() % (kGroup / kVector) == 0;
+    const bool finite = amax != INFINITY;
+    amax = fmaxf(amax, p_.smallest_amax);
+    const float guess = amax * (1 / kLargest);
+    const float scale = finite ? fmaf(fmaf(guess, -kLargest, amax), 1 / kLargest, guess) : amax;
+    uint8_t* to = scale_ + i * kStepQuads * p_.y_scale.quad_stride;
+    float factor;
+    if constexpr (kQuant == Quant::kGroups128) {
+      if (stores) *reinterpret_cast<float*>(to) = scale;
+      factor = reciprocal(scale);
+      factor = fmaf(fmaf(-scale, factor, 1), factor, factor);
+    } else {
+      constexpr uint32_t kTwiceTheBias = 254;
+      const uint32_t byte = ue8m0_ceil(scale);
+      if (stores) *to = static_cast<uint8_t>(byte);
+      if (stores && p_.y_shared_scale.data != nullptr)
+        shared_scale_[i * kStepQuads * p_.y_shared_scale.quad_stride] = static_cast<uint8_t>(byte);
+      factor = ue8m0_value(kTwiceTheBias - byte);
+    }
+    return finite ? factor : 0;
+  }
+
+  const Params& p_;
+  uint64_t at_;
+  uint8_t* scale_ = nullptr;
+  uint8_t* shared_scale_ = nullptr;
+};
+
+}  // namespace sennit::mhc::sm90

@@ -1,0 +1,118 @@
+// How the Hopper boundary divides its work, and its launch arguments. boundary.cuh explains it.
+#pragma once
+
+#include "core/tensor_map.h"
+#include "ops/mhc/params.h"
+
+namespace sennit::mhc::sm90 {
+
+inline constexpr int kStreams = 4;
+inline constexpr int kOutputs = kStreams * (kStreams + 2);
+inline constexpr int kSliceWidth = 256;  // the columns whose weights fit in one block's registers
+inline constexpr int kTileTokens = 8;    // the N of one mma
+inline constexpr int kHiddenStep = 1024;
+inline constexpr int kMaxHidden = 65536;
+inline constexpr int kMaxStrands = kMaxHidden / kSliceWidth;
+inline constexpr int kMaxStages = 4;
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+inline constexpr int kWeightBytes = kOutputs * kStreams * kSliceWidth * sizeof(float);  // of a slice of fn
+
+// The warps of a block, by role. Two more are the porter and the balancer.
+inline constexpr int kProjectorWarps = 8;
+inline constexpr int kWriterWarps = 6;
+inline constexpr int kThreads = (kProjectorWarps + kWriterWarps + 2) * 32;
+
+// Some columns' share of one tile's sums.
+struct alignas(16) Sums {
+  float products[kTileTokens][kOutputs];
+  float squares[kTileTokens];
+};
+
+// The library's barrier state, as this kernel uses it.
+struct State {
+  static constexpr uint32_t kEpochLength = 1U << 12U;
+
+  uint64_t arrivals;   // each launch adds kEpochLength in all, so the quotient is the epoch
+  uint32_t heartbeat;  // moves while a long strand does
+
+  // A launch uses the one that its epoch's parity names, and clears the other.
+  struct alignas(128) Counters {
+    uint32_t claims[kMaxStrands / 32];  // a bit for each strand
+    uint32_t token_ticket;
+  } counters[2];
+};
+
+// One slice of a tile's inputs.
+struct alignas(128) Stage {
+  uint16_t residual[kTileTokens][kStreams][kSliceWidth];
+  uint16_t x[kTileTokens][kSliceWidth];
+  float comb_mix[kTileTokens][kStreams][kStreams];
+  float post_mix[kTileTokens][kStreams];
+};
+
+struct Barriers {
+  uint64_t tile_loaded[kMaxStages];
+  uint64_t sums_free;
+  uint64_t sums_ready;
+  uint64_t strand_found;
+  uint64_t fn_loaded;        // once, for the block's first strand
+  uint64_t head_start_over;  // likewise
+  uint64_t token_loaded[2];
+  uint64_t weights_ready;
+  uint64_t token_ready;
+};
+
+// What one warp tells others.
+struct Mailbox {
+  alignas(16) float weights[kStreams];
+  float warp_squares[kWriterWarps];
+  uint32_t next_token[2];  // alternately
+  uint32_t newest_token;   // only ever accessed atomically
+  uint32_t strand;
+  bool more_tiles;
+};
+
+// The softmax of tokens whose Sinkhorn iterations are still to come, one for each of the balancer's lanes.
+struct Backlog {
+  float shares[kStreams * kStreams][32 + 1];  // padded against bank conflicts
+};
+
+// The start of a block's shared memory. The stages follow, then the slots of the tokens that the writers
+// have in hand, then the norm's weight. A slot has the streams, which R replaces, and x, which u replaces.
+struct alignas(128) Shared {
+  Sums warp_sums[kProjectorWarps];
+  alignas(16) float mixes[2][kStreams + 1][kStreams];  // of each slot: comb_mix, then post_mix
+  Backlog backlog;
+  Mailbox mailbox;
+  Barriers barriers;
+
+  SENNIT_INLINE Stage* stages() { return reinterpret_cast<Stage*>(this + 1); }
+};
+
+// None of this changes a result's bits.
+struct Plan {
+  int32_t blocks;
+  int32_t shared_bytes;
+  int32_t slices;
+  int32_t groups;  // a strand is one slice of every groups-th tile
+  int32_t stages;
+  int32_t slots;          // 1 or 2
+  int32_t cached_slices;  // of a slot. The writers fetch the rest of a longer row each time they need it.
+  int32_t lead;           // how many tokens a strand may run ahead of its block's newest
+  int32_t stages_fn;      // whether the first strand's weights pass through the slots
+};
+
+struct Arguments {
+  TensorMap residual;  // [T n, H] and [T, H], in the tiles of a Stage
+  TensorMap x;
+  Params call;
+  State* state;
+  uint32_t* timeout_flag;
+  uint64_t timeout_ns;
+  Plan plan;
+
+  [[nodiscard]] SENNIT_INLINE uint32_t tiles() const { return ceil_div<uint32_t>(call.tokens, kTileTokens); }
+  [[nodiscard]] SENNIT_INLINE uint32_t strands() const { return plan.groups * plan.slices; }
+};
+
+}  // namespace sennit::mhc::sm90

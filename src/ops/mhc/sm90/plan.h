@@ -1,0 +1,17 @@
+// How a call of the Hopper boundary is laid over the SMs and their shared memory.
+#pragma once
+
+#include "ops/mhc/sm90/params.h"
+
+namespace sennit::mhc::sm90 {
+
+// What a launch may use.
+struct Room {
+  int blocks;
+  int shared_bytes;
+  int stages;
+};
+
+Plan plan(const Params& p, const Room& room);
+
+}  // namespace sennit::mhc::sm90

@@ -1,0 +1,56 @@
+// The Hopper boundary's projectors: they take each tile that the porter brings through step 1 and onto fn.
+#pragma once
+
+#include "ops/mhc/sm90/projection.cuh"
+#include "ops/mhc/sm90/scheduler.cuh"
+
+namespace sennit::mhc::sm90 {
+
+// Past the last token a stage holds zeros or old values: an mma keeps tokens apart, and their sums stay here.
+template <Source kSource, class Input>
+SENNIT_DEVICE void staged_rows(const Stage& stage, Input& input, OwnX own, Words (&rows)[kStreams]) {
+  const int token = own_row();
+  const auto words = [](const uint16_t* row) { return *reinterpret_cast<const Words*>(row + own_column()); };
+  const Words x = reads_row<kSource>(kStreams) ? input.complete(own, words(stage.x[token])) : Words{};
+  make_rows<kSource>([&](int row) { return row == kStreams ? x : words(stage.residual[token][row]); },
+                     [&](int row) {
+                       return *reinterpret_cast<const Quad*>(row == kStreams ? stage.post_mix[token]
+                                                                             : stage.comb_mix[token][row]);
+                     },
+                     rows);
+}
+
+template <Source kSource, class Input>
+SENNIT_DEVICE void project_strands(const Arguments& a, Shared& shared, Input& input) {
+  Barriers& barriers = shared.barriers;
+  uint32_t stage = 0;
+  uint32_t parities = 0;  // of the stages in bit 0, and of the sums in bit 1
+  const auto project = [&](const Strand& strand) {
+    const bool staged = strand.is_first() && a.plan.stages_fn != 0;
+    Words* scratch = staged ? reinterpret_cast<Words*>(shared.stages() + a.plan.stages) : nullptr;
+    const Weights weights(a.call, strand.slice, scratch, [] { gpu::await_previous_kernel_only(); });
+    if (staged) gpu::fence_for_copy_engine();  // which fills the slots next
+    if (strand.is_first()) gpu::barrier_arrive(barriers.fn_loaded);
+
+    const uint32_t step = a.plan.groups * kTileTokens;
+    OwnX own{strand.first_tile * kTileTokens + own_row(),
+             static_cast<uint32_t>(strand.slice * kSliceWidth + own_column())};
+    SENNIT_NO_UNROLL
+    for (bool more = true; more; own.token += step) {
+      gpu::barrier_wait(barriers.tile_loaded[stage], parities & 1U);
+      Words rows[kStreams];
+      staged_rows<kSource>(shared.stages()[stage], input, own, rows);
+      input.request({own.token + step, own.column});
+      const Projection projection(weights, rows);
+      gpu::barrier_wait(barriers.sums_free, parities >> 1U);
+      more = shared.mailbox.more_tiles;
+      projection.store(shared.warp_sums[threadIdx.x / kLanes]);
+      sums_ready(shared).arrive();  // which frees the stage too
+      parities ^= ++stage == a.plan.stages ? 3U : 2U;
+      if (stage == a.plan.stages) stage = 0;
+    }
+  };
+  for_each_strand(a, shared, [] {}, project);
+}
+
+}  // namespace sennit::mhc::sm90

@@ -1,0 +1,106 @@
+// The first Hopper pass: a slice's share of each token's Sums, from R and grad_y.
+#pragma once
+
+#include "ops/mhc_backward/sm90/tiles.cuh"
+
+namespace sennit::mhc::backward {
+
+class SumsPass {
+ public:
+  struct Weights {
+    sm90::Weights fn;
+    NormWeight norm;
+  };
+
+  SENNIT_DEVICE SumsPass(const Arguments& a, const Strand& strand, SumsShared& shared)
+      : a_(a), p_(a.gradients.call), strand_(strand), shared_(shared) {}
+
+  // R must not push grad_y and the sums out of L2, since later launches read those.
+  SENNIT_DEVICE void load(int step, int stage) {
+    SENNIT_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const int token = strand_.copied_token(step, tile);
+      TileRow* rows = shared_.stages[stage][tile];
+      strand_.load_rows<kStreams>(rows, p_.rows(), token, gpu::evict_first());
+      strand_.load_rows<1>(rows + kStreams, a_.gradients.y, token, gpu::evict_normal());
+    }
+  }
+
+  SENNIT_DEVICE Weights load_weights() const {
+    return {{p_, strand_.slice()}, load_norm_weight(p_, strand_.column())};
+  }
+
+  // The tiles are read before any is stored, which lets their products overlap.
+  SENNIT_DEVICE void compute(const Weights& weights, int step, int stage) {
+    Words rows[kTiles][kStreams];
+    Sums<kStreams> sums[kTiles];
+    SENNIT_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      SENNIT_UNROLL
+      for (int j = 0; j < kStreams; ++j) rows[tile][j] = own_words(shared_.stages[stage][tile][j]);
+      sums[tile] = find_dots(rows[tile], own_words(shared_.stages[stage][tile][kStreams]), weights.norm);
+    }
+    SENNIT_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      SumsShared::WarpSums& own = shared_.warp_sums[step % 2][tile][threadIdx.x / gpu::kLanes];
+      SENNIT_UNROLL
+      for (int quad = kProductQuads; quad < kQuads; ++quad) {
+        Quad* to = reinterpret_cast<Quad*>(own.rest[own_row()]) + (quad - kProductQuads);
+        if (holds_dots()) *to = reinterpret_cast<const Quad*>(&sums[tile])[quad];
+      }
+      sm90::Projection(weights.fn, rows[tile]).store(own.forward);
+    }
+  }
+
+  SENNIT_DEVICE void flush(int step) {
+    const int slot = static_cast<int>(threadIdx.x / kQuads);
+    const int quad = static_cast<int>(threadIdx.x % kQuads);
+    const int token = strand_.first_token(step) + slot;
+    if (slot >= kTiles * kTileTokens || token >= p_.tokens) return;
+    const SumsShared::WarpSums& first = shared_.warp_sums[step % 2][slot / kTileTokens][0];
+    const float* from = quad < kProductQuads ? &first.forward.products[slot % kTileTokens][quad * 4]
+                                             : &first.rest[slot % kTileTokens][(quad - kProductQuads) * 4];
+    static_cast<Quad*>(a_.sums)[(int64_t{strand_.slice()} * p_.tokens + token) * kQuads + quad] =
+        add_up_warps<SumsShared::WarpSums>(from);
+  }
+
+ private:
+  static constexpr int kTiles = SumsShared::kTiles;
+  static constexpr int kQuads = sizeof(Sums<kStreams>) / sizeof(Quad);
+  static constexpr int kProductQuads = sm90::kOutputs / 4;
+
+  // All but the products with fn. g goes into the mma as the sum of two bf16 terms.
+  SENNIT_DEVICE static Sums<kStreams> find_dots(const Words (&rows)[kStreams], const Words& grad_y,
+                                                const NormWeight& norm_weight) {
+    Words high;
+    Words low;
+    SENNIT_UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      const float first = gpu::low_bf16(grad_y[pair]) * norm_weight[2 * pair];
+      const float second = gpu::high_bf16(grad_y[pair]) * norm_weight[2 * pair + 1];
+      high[pair] = gpu::pack_bf16(first, second);
+      low[pair] = gpu::pack_bf16(first - gpu::low_bf16(high[pair]), second - gpu::high_bf16(high[pair]));
+    }
+    Sums<kStreams> sums{};
+    SENNIT_UNROLL
+    for (int j = 0; j < kStreams; ++j) {
+      const float2 halves = token_dots(high, low, rows[j]);
+      sums.upstream[j] = halves.x + halves.y;
+      SENNIT_UNROLL
+      for (int i = 0; i <= j; i += 2) {
+        const float2 dots = token_dots(rows[i], rows[i + 1], rows[j]);
+        sums.gram[gram_index(i, j)] = dots.x;
+        if (i < j) sums.gram[gram_index(i + 1, j)] = dots.y;
+      }
+      sums.squares += sums.gram[gram_index(j, j)];
+    }
+    return sums;
+  }
+
+  const Arguments& a_;
+  const Params& p_;
+  const Strand& strand_;
+  SumsShared& shared_;
+};
+
+}  // namespace sennit::mhc::backward
