@@ -13,7 +13,7 @@ if(NOT EXISTS ${archive} AND NOT FETCHCONTENT_SOURCE_DIR_GOOGLETEST)
     TLS_VERIFY ON INACTIVITY_TIMEOUT 10 TIMEOUT 60 STATUS status)
   if(NOT status MATCHES "^0;")
     message(WARNING "Leaving out the C++ tests: GoogleTest is not installed and cannot be downloaded.")
-    file(TOUCH ${PROJECT_BINARY_DIR}/no-googletest)  # tells scripts/test-cpp why there are none
+    file(TOUCH ${PROJECT_BINARY_DIR}/no-googletest)  # tells tools/test-cpp why there are none
     return()
   endif()
   file(RENAME ${archive}.part ${archive})

@@ -1,4 +1,4 @@
-"""scripts/gpu-report, with a script in place of the Python of a machine that has a GPU."""
+"""tools/gpu-report, with a script in place of the Python of a machine that has a GPU."""
 
 import os
 import shlex
@@ -9,7 +9,7 @@ import pytest
 
 from sennit import cli
 
-SCRIPT = Path(__file__).parents[1] / "scripts/gpu-report"
+SCRIPT = Path(__file__).parents[1] / "tools/gpu-report"
 STAND_IN = """#!/bin/sh
 case "$*" in
   -c*) test -n "$VENDOR" && echo "$VENDOR" ;;

@@ -47,13 +47,13 @@ def install(prefix, package, script=None, program=None):
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    pytest.importorskip("tomllib")  # or the bootstrap would look for it in pip
+    pytest.importorskip("tomllib")  # or make_venv.py would look for it in pip
     root = tmp_path_factory.mktemp("a checkout").resolve()
     shutil.copy(ROOT / "Makefile", root)
     (root / "pyproject.toml").write_text(PROJECT)
     for name in ("test-cpp", "gpu-report", "lint", "format"):
-        write_program(root / "scripts" / name, SCRIPT)
-    shutil.copy(ROOT / "scripts/bootstrap.py", root / "scripts")
+        write_program(root / "tools" / name, SCRIPT)
+    shutil.copy(ROOT / "tools/make_venv.py", root / "tools")
     venv.create(root / "my env", symlinks=True)
     for package in ("pip", "pytest", "sennit", "torch"):
         install(root / "my env", package, script=package)
@@ -86,7 +86,7 @@ def test_a_target_runs_that_pythons_programs_in_its_own_environment(checkout, ta
 @pytest.mark.parametrize(("targets", "fetches"), [("sm_90a", False), ("release", True)])
 def test_pypis_nvcc_is_fetched_for_targets_that_12_8_lacks(checkout, tmp_path, targets, fetches):
     write_program(tmp_path / "nvcc", "#!/bin/sh\necho 'Cuda compilation tools, release 12.8, V12.8.93'\n")
-    command = [checkout / "my env/bin/python", checkout / "scripts/bootstrap.py", "--list"]
+    command = [checkout / "my env/bin/python", checkout / "tools/make_venv.py", "--list"]
     wanted = subprocess.check_output(command, env={"PATH": str(tmp_path), "SENNIT_TARGETS": targets})
     assert (b"cuda-toolkit" in wanted) == fetches
 
@@ -95,15 +95,15 @@ def test_the_cpp_tests_are_run_by_the_ctest_of_their_build(tmp_path):
     build = tmp_path / "a build"
     write_program(build / "ctest", '#!/bin/sh\necho "$2"\n')
     (build / "CMakeCache.txt").write_text(f"CMAKE_CTEST_COMMAND:INTERNAL={build}/ctest\n")
-    assert subprocess.check_output([ROOT / "scripts/test-cpp", build], text=True) == f"{build}\n"
+    assert subprocess.check_output([ROOT / "tools/test-cpp", build], text=True) == f"{build}\n"
 
 
 def test_formatting_leaves_a_virtual_environment_in_the_checkout_alone(tmp_path):
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
     for name in ("src/ours.h", "v/lib/python3.11/site-packages/torch/theirs.h"):
         write_program(tmp_path / name, "")
-    write_program(tmp_path / "scripts/format", (ROOT / "scripts/format").read_text())
+    write_program(tmp_path / "tools/format", (ROOT / "tools/format").read_text())
     write_program(tmp_path / "v/bin/clang-format", '#!/bin/sh\necho "$@"\n')
     write_program(tmp_path / "v/bin/ruff", "#!/bin/sh\n")
     environment = {"PATH": f"{tmp_path}/v/bin:{os.environ['PATH']}"}
-    assert subprocess.check_output([tmp_path / "scripts/format"], env=environment) == b"-i src/ours.h\n"
+    assert subprocess.check_output([tmp_path / "tools/format"], env=environment) == b"-i src/ours.h\n"

@@ -1,4 +1,4 @@
-// Written by scripts/write-shims from the ops' schemas.
+// Written by tools/write-shims from the ops' schemas.
 #include "shims.h"
 
 using namespace sennit::binding::shims;

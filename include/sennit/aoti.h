@@ -32,7 +32,7 @@ SENNIT_API const char* sennit_aoti_last_error(void);
   SENNIT_API int32_t aoti_torch_cpu_##op(__VA_ARGS__); \
   SENNIT_API int32_t aoti_torch_cuda_##op(__VA_ARGS__)
 
-/* Written by scripts/write-shims from the ops' schemas. */
+/* Written by tools/write-shims from the ops' schemas. */
 
 SENNIT_AOTI_SHIM(sennit_fp8_quantize, AtenTensorHandle x, const int64_t* const* block, int64_t block_count,
                  const int32_t* dtype, int64_t flags, AtenTensorHandle* result0, AtenTensorHandle* result1);

@@ -11,7 +11,7 @@ import torch
 
 from sennit._runtime.native import PREFIX
 
-RELEASES = sorted(path.parent for path in Path(__file__).resolve().parents[2].glob("abi/*/include"))
+RELEASES = sorted(path.parent for path in Path(__file__).resolve().parents[2].glob("tools/abi/*/include"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 

@@ -9,7 +9,7 @@ pytest.importorskip("pycparser", reason="the ABI guard needs pycparser, from the
 c_interface = importlib.import_module("c_interface")
 guard = importlib.import_module("guard")
 
-FIRST_HEADERS = guard.ROOT / "abi/0.1/include"
+FIRST_HEADERS = guard.ROOT / "tools/abi/0.1/include"
 LAST_FIELD = "} sennit_mhc_args;"
 POST = "sennit_mhc_post(const sennit_mhc_args* args);"
 
@@ -48,7 +48,7 @@ def test_the_record_holds_and_the_libraries_export_what_the_headers_declare(caps
 
 
 @pytest.mark.parametrize(
-    "include", sorted(guard.ROOT.glob("abi/*/include")), ids=lambda path: path.parent.name
+    "include", sorted(guard.ROOT.glob("tools/abi/*/include")), ids=lambda path: path.parent.name
 )
 def test_each_release_holds_even_if_the_record_was_edited(include, today):
     assert list(guard.breaks(read(include), today)) == []

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Holds Sennit's C headers and op schemas to abi/record.txt, where only additions pass.
+"""Holds Sennit's C headers and op schemas to tools/abi/record.txt, where only additions pass.
 
 It reads the headers of this checkout, and the libraries and ops of the installed package.
 """
@@ -14,9 +14,9 @@ from pathlib import Path
 import c_interface
 from c_interface import Entries
 
-ROOT = Path(__file__).resolve().parents[1]
-RECORD = ROOT / "abi" / "record.txt"
-_HEADING = "# Sennit's ABI on 64-bit Linux. `abi/guard.py record` adds lines; a released one never changes.\n"
+ROOT = Path(__file__).resolve().parents[2]
+RECORD = ROOT / "tools" / "abi" / "record.txt"
+_HEADING = "# Sennit's ABI on 64-bit Linux. `guard.py record` adds lines; a released one never changes.\n"
 
 
 def installed() -> Path:
