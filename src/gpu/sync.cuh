@@ -1,4 +1,4 @@
-// Ordering within a block, between blocks and between launches.
+// Ordering within a block and between blocks.
 #pragma once
 
 #include "gpu/lanes.cuh"
@@ -101,16 +101,6 @@ SENNIT_DEVICE void report_timeout(uint32_t* flag) {
   cuda::atomic_ref<uint32_t, cuda::thread_scope_system>(*flag).store(1, cuda::memory_order_relaxed);
 }
 
-// Programmatic dependent launch. Until the previous kernel has finished, a kernel may only prefetch. The
-// next is scheduled once some thread of every block has admitted it.
-SENNIT_DEVICE void await_previous_kernel_only() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-SENNIT_DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
-
-SENNIT_DEVICE void await_previous_kernel() {
-  await_previous_kernel_only();
-  admit_next_kernel();
-}
-
 // 16 bytes that blocks share, moved as one. For sm_90 and later.
 template <class T>
 SENNIT_DEVICE T load_whole(const T& shared) {
@@ -142,12 +132,5 @@ SENNIT_DEVICE void shrink_registers() {
 }
 
 #endif
-
-// For a kernel that is launched programmatically wherever the GPU allows it.
-SENNIT_DEVICE void await_previous_kernel_if_any() {
-#if __CUDA_ARCH__ >= 900
-  await_previous_kernel();
-#endif
-}
 
 }  // namespace sennit::gpu

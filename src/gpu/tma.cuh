@@ -1,4 +1,4 @@
-// The copy engine, its barriers, and clusters, for sm_90 and later. Shared memory is named by its
+// TMA, its barriers, and clusters, for sm_90 and later. Shared memory is named by its
 // 32-bit address throughout, which is also how another block's is reached.
 #pragma once
 
@@ -38,7 +38,7 @@ SENNIT_DEVICE float4 load_from_block(uint32_t address) {
   return v;
 }
 
-// True in one lane. The compiler then knows that what follows runs once, as the copy engine wants.
+// True in one lane. The compiler then knows that what follows runs once, as TMA wants.
 SENNIT_DEVICE bool elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
@@ -112,7 +112,7 @@ SENNIT_DEVICE void prefetch_tile(const TensorMap& map, int column, int row) {
 }
 
 // Only for a tile that no other block reads. A load with any cache hint is not merged with other SMs'
-// loads of the same lines, which doubles a product's traffic from L2.
+// loads of the same lines, which doubles a GEMM's traffic from L2.
 SENNIT_DEVICE void load_tile_once(void* shared, const TensorMap& map, int column, int row,
                                   uint64_t& barrier) {
   asm volatile(
@@ -140,8 +140,8 @@ SENNIT_DEVICE void load_run(void* shared, const void* global, uint32_t bytes, ui
                            &barrier);
 }
 
-// Between a thread's stores to shared memory and the copy engine's reading them.
-SENNIT_DEVICE void fence_for_copy_engine() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+// Between a thread's stores to shared memory and TMA's reading them.
+SENNIT_DEVICE void fence_for_tma() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
 SENNIT_DEVICE void store_tile(const TensorMap& map, int column, int row, const void* shared) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, {column, row},

@@ -30,8 +30,8 @@ struct alignas(128) Inbox {
 
 // The start of a rank's shared memory, zero when made. Two staging buffers and a scratch buffer follow.
 struct alignas(256) Window {
-  uint64_t turnstile;  // see turnstile.cuh
-  uint64_t skipped;    // counted on the stream, so that a replay sees the empty calls before it
+  uint64_t tickets;  // see portable/epoch.cuh
+  uint64_t skipped;  // counted on the stream, so that a replay sees the empty calls before it
   alignas(128) uint32_t fault;
   alignas(128) uint64_t name;  // this and the next are for comm_probe
   uint64_t echoes[kMaxRanks];
@@ -109,8 +109,8 @@ struct ProbeParams {
   int32_t rank;
 };
 
-// The Hopper fused boundary's workers are its writers. It keeps some of the shared memory for itself.
-inline constexpr int kFusedWorkers = mhc::sm90::kWriterWarps * 32;
+// The Hopper fused boundary's workers are its epilogue threads. It keeps some shared memory for itself.
+inline constexpr int kFusedWorkers = mhc::sm90::kEpilogueWarps * 32;
 inline constexpr int kFusedStages = 3;
 inline constexpr int kFusedSharedBytes = mhc::sm90::kMaxSharedBytes - 15 * 1024;
 

@@ -1,4 +1,4 @@
-// The two ends of a product's epilogue, shared by its kernels: reading the bias and storing results.
+// The two ends of a GEMM's epilogue, shared by its kernels: reading the bias and storing results.
 #pragma once
 
 #include "gpu/fp8.cuh"

@@ -100,9 +100,9 @@ SENNIT_INLINE void softmax_plus(float eps, int n, float* row) {
 
 // The rest of step 4, in registers, for the call's own number of streams.
 template <int kN = kMaxStreams>
-SENNIT_INLINE void balance(const Params& p, const float* shares, float* comb_mix) {
+SENNIT_INLINE void run_sinkhorn(const Params& p, const float* shares, float* comb_mix) {
   if constexpr (kN > 1) {
-    if (p.streams < kN) return balance<kN - 1>(p, shares, comb_mix);
+    if (p.streams < kN) return run_sinkhorn<kN - 1>(p, shares, comb_mix);
   }
   float m[kN][kN];
   SENNIT_UNROLL
@@ -129,7 +129,7 @@ SENNIT_INLINE void finish_mixes(const Params& p, int64_t token, float* products,
   for (int j = 0; j < n; ++j) p.new_post_mix[token * n + j] = sigmoid(products[n + j]) * p.post_scale;
   SENNIT_NO_UNROLL
   for (int i = 0; i < n; ++i) softmax_plus(p.sinkhorn_eps, n, products + (2 + i) * n);
-  balance(p, products + 2 * n, p.new_comb_mix + token * n * n);
+  run_sinkhorn(p, products + 2 * n, p.new_comb_mix + token * n * n);
 }
 
 }  // namespace sennit::mhc

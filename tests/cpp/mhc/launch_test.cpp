@@ -70,7 +70,7 @@ TEST_F(MhcLaunch, CapturedLaunchesShareNoState) {
   EXPECT_EQ(graph.owned.size(), 2U);
 }
 
-TEST_F(MhcLaunch, TheGridAndTheStrandsFitAnyPartition) {
+TEST_F(MhcLaunch, TheGridAndTheWorkUnitsFitAnyPartition) {
   for (const unsigned sms : {1, 8, 114, 132, 304}) {
     for (int hidden = sm90::kHiddenStep; hidden <= sm90::kMaxHidden; hidden += sm90::kHiddenStep) {
       for (const int tokens : {1, 9, 4096, SENNIT_MHC_MAX_TOKENS}) {
@@ -80,7 +80,7 @@ TEST_F(MhcLaunch, TheGridAndTheStrandsFitAnyPartition) {
         ASSERT_TRUE(launches_.back().blocks >= 1 && launches_.back().blocks <= sms);
         ASSERT_TRUE(arguments.plan.groups >= 1 &&
                     arguments.plan.groups <= ceil_div(tokens, sm90::kTileTokens));
-        ASSERT_LE(arguments.plan.groups * arguments.plan.slices, sm90::kMaxStrands);
+        ASSERT_LE(arguments.plan.groups * arguments.plan.slices, sm90::kMaxWorkUnits);
       }
     }
   }
@@ -118,7 +118,7 @@ void expect_each_task_once_and_after_those_it_awaits(const portable::Schedule& s
     ASSERT_TRUE(task.group == 0 || seen[task.group - 1][Job::kMix] == schedule.slices);
   }
   for (auto& group : seen) {
-    ASSERT_EQ(group[Job::kBalance], schedule.balances);
+    ASSERT_EQ(group[Job::kSinkhorn], schedule.sinkhorns);
     ASSERT_EQ(group[Job::kCollapse], schedule.collapses);
   }
   EXPECT_EQ(schedule.task(schedule.tasks()).job, Job::kNone);

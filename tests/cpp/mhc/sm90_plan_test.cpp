@@ -50,7 +50,7 @@ TEST(MhcSm90Plan, ALargeBatchOfAUsualWidthKeepsTwoWholeTokens) {
   }
 }
 
-TEST(MhcSm90Plan, StrandsThatRunInTurnAreNotHeldBack) {
+TEST(MhcSm90Plan, WorkUnitsThatRunInTurnAreNotHeldBack) {
   EXPECT_EQ(plan(call_of(4096, 7168, 2), {16, kMaxSharedBytes, 3}).lead, 4096);
   EXPECT_LT(plan(call_of(4096, 7168, 2), kH100).lead, 200);
 }

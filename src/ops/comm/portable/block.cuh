@@ -1,6 +1,7 @@
 // How a block that takes one chunk begins and ends.
 #pragma once
 
+#include "gpu/pdl.cuh"
 #include "ops/comm/portable/epoch.cuh"
 #include "ops/comm/portable/handshake.cuh"
 #include "ops/comm/portable/units.cuh"
@@ -10,19 +11,20 @@ namespace sennit::comm {
 SENNIT_DEVICE bool is_worker() { return threadIdx.x < kWorkers; }
 
 // For the whole block. A failed communicator's tickets mean nothing, so there it goes by its own index.
-SENNIT_DEVICE Turn enter_block(const Params& p) {
-  __shared__ Turn turn;
-  gpu::await_previous_kernel_if_any();
-  if (threadIdx.x == 0) turn = Turnstile(p.channel, p.chunks).enter();
+SENNIT_DEVICE Ticket enter_block(const Params& p) {
+  __shared__ Ticket ticket;
+  gpu::pdl_sync_if_supported();
+  if (threadIdx.x == 0) ticket = TicketCounter(p.channel, p.chunks).enter();
   __syncthreads();
-  return {turn.ticket < p.chunks ? turn.ticket : blockIdx.x, turn.epoch, turn.skipped, turn.healthy};
+  return {ticket.number < p.chunks ? ticket.number : blockIdx.x, ticket.epoch, ticket.skipped,
+          ticket.healthy};
 }
 
 // For the whole block. After a fault it fills its part of the output with NaNs, which cannot pass for right.
 template <class Unit>
 SENNIT_DEVICE void leave_block(const Params& p, const Link& link, uint32_t ticket) {
   const bool healthy = __syncthreads_and(link.healthy()) != 0;
-  if (threadIdx.x == 0) Turnstile(p.channel, p.chunks).leave();
+  if (threadIdx.x == 0) TicketCounter(p.channel, p.chunks).leave();
   if (healthy) return;
   if (threadIdx.x == 0) report_fault(p.channel);
   const int shards = p.out.step == 0 ? 1 : p.channel.world;

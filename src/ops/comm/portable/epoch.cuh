@@ -9,24 +9,25 @@
 
 namespace sennit::comm {
 
-struct Turn {
-  uint32_t ticket;
+struct Ticket {
+  uint32_t number;
   uint32_t epoch;
   uint32_t skipped;  // from `enter` alone
   bool healthy;
 };
 
 // From the low bits: tickets drawn, blocks inside, the last epoch, and the sum of the drawers' nonces.
-class Turnstile {
+class TicketCounter {
  public:
   // The launch draws `tickets` in all, fewer than 1024.
-  SENNIT_DEVICE Turnstile(const Channel& channel, uint32_t tickets) : channel_(channel), tickets_(tickets) {}
+  SENNIT_DEVICE TicketCounter(const Channel& channel, uint32_t tickets)
+      : channel_(channel), tickets_(tickets) {}
 
   // One thread of each block enters once, may draw again, and leaves when the block has read all it will.
-  SENNIT_DEVICE Turn enter() const {
+  SENNIT_DEVICE Ticket enter() const {
     return pass(uint64_t{1} << kInside, static_cast<uint32_t>(gpu::load_system(window().skipped)));
   }
-  SENNIT_DEVICE Turn draw() const { return pass(0, 0); }
+  SENNIT_DEVICE Ticket draw() const { return pass(0, 0); }
   SENNIT_DEVICE void leave() const { gpu::add(word(), -(uint64_t{1} << kInside)); }
 
  private:
@@ -37,9 +38,9 @@ class Turnstile {
   static_assert(kMaxChunks <= kCountMask);
 
   SENNIT_DEVICE Window& window() const { return *channel_.windows[channel_.rank]; }
-  SENNIT_DEVICE uint64_t& word() const { return window().turnstile; }
+  SENNIT_DEVICE uint64_t& word() const { return window().tickets; }
 
-  SENNIT_DEVICE Turn pass(uint64_t entry, uint32_t skipped) const {
+  SENNIT_DEVICE Ticket pass(uint64_t entry, uint32_t skipped) const {
     const uint64_t step = (uint64_t{channel_.nonce} << kNonces) + 1;
     const uint32_t fault = gpu::load_system(fault_cell(channel_));
     const uint64_t before = gpu::fetch_add(word(), step + entry);

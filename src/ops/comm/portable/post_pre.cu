@@ -2,6 +2,7 @@
 // the all-reduce: they sum x into the scratch buffer, where it stays in L2, and the others wait for them.
 //
 // Why it cannot hang: a chunk waits only for the peers' same chunk, and every rank draws them in order.
+#include "gpu/pdl.cuh"
 #include "ops/comm/portable/block.cuh"
 #include "ops/comm/portable/two_shot.cuh"
 #include "ops/mhc/portable/boundary.cuh"
@@ -38,19 +39,19 @@ SENNIT_DEVICE void fused(const PortableFusedParams& p) {
   const portable::Arguments& a = p.boundary;
   portable::Shared& shared = gpu::dynamic_shared<portable::Shared>();
   portable::prefetch_weights(a.call);
-  gpu::await_previous_kernel_if_any();
+  gpu::pdl_sync_if_supported();
   portable::Queue queue(a, shared);
-  const Turn turn = enter_block(p.exchange);
-  bool healthy = turn.healthy;
+  const Ticket ticket = enter_block(p.exchange);
+  bool healthy = ticket.healthy;
   for (queue.advance(a); queue.task().job == portable::Job::kInput; queue.advance(a)) {
     const Params& exchange = gpu::afresh(p).exchange;
-    Link link(exchange.channel, turn.epoch, healthy);
-    reduce_chunk<T>(exchange, link, turn.skipped, queue.task().index);
+    Link link(exchange.channel, ticket.epoch, healthy);
+    reduce_chunk<T>(exchange, link, ticket.skipped, queue.task().index);
     healthy = link.healthy();
     queue.request(a);
     portable::Queue::publish_input(a);
   }
-  if (threadIdx.x == 0) Turnstile(p.exchange.channel, p.exchange.chunks).leave();
+  if (threadIdx.x == 0) TicketCounter(p.exchange.channel, p.exchange.chunks).leave();
   if (threadIdx.x == 0 && !healthy) report_fault(p.exchange.channel);
   queue.await_inputs(a);
   portable::run_tasks<portable::Form<T, true>>(a, queue, shared);

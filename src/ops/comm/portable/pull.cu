@@ -14,15 +14,15 @@ class Pull {
   SENNIT_DEVICE Pull(const Params& p, const uint8_t* (&inputs)[kMaxRanks])
       : p_(p),
         inputs_(inputs),
-        turn_(enter_block(p)),
-        link_(p.channel, turn_.epoch, turn_.healthy),
-        chunk_(p.chunk(turn_.ticket)) {}
+        ticket_(enter_block(p)),
+        link_(p.channel, ticket_.epoch, ticket_.healthy),
+        chunk_(p.chunk(ticket_.number)) {}
 
   [[nodiscard]] SENNIT_DEVICE int rank() const { return link_.rank(); }
   [[nodiscard]] SENNIT_DEVICE Range chunk() const { return chunk_; }
   [[nodiscard]] SENNIT_DEVICE Shards input(int owner) const { return p_.x.in(inputs_[owner]); }
   [[nodiscard]] SENNIT_DEVICE Shards staged(int owner) const {
-    return p_.x.in(p_.channel.staging(owner, turn_.epoch));
+    return p_.x.in(p_.channel.staging(owner, ticket_.epoch));
   }
 
   // In whole lines, so that two ranks never write to one.
@@ -77,9 +77,9 @@ class Pull {
     if (is_worker()) {
       if (p_.channel.header.source.region == 0) copy_in();
     } else {
-      Handshake handshake(link_, turn_.skipped);
-      if (turn_.ticket == 0) handshake.announce();
-      if (turn_.ticket == 0) handshake.retag_old_words();
+      Handshake handshake(link_, ticket_.skipped);
+      if (ticket_.number == 0) handshake.announce();
+      if (ticket_.number == 0) handshake.retag_old_words();
       handshake.verify();
       registered = handshake.locate(p_.x.data, inputs_);
     }
@@ -93,8 +93,8 @@ class Pull {
     if (const int peer = static_cast<int>(threadIdx.x); peer < link_.world() && peer != rank()) {
       const int set = stage == Stage::kFirstShot ? 0 : 1;
       gpu::system_fence();
-      link_.send(link_.inbox(peer).flags[set][turn_.ticket][rank()], {});
-      const Packet& flag = link_.inbox().flags[set][turn_.ticket][peer];
+      link_.send(link_.inbox(peer).flags[set][ticket_.number][rank()], {});
+      const Packet& flag = link_.inbox().flags[set][ticket_.number][peer];
       link_.receive(flag, Link::peek(flag), stage, peer);
       gpu::system_acquire_fence();
       // A peer that gave up on us may since have changed a registered input.
@@ -108,12 +108,12 @@ class Pull {
     if (lent_) meet(Stage::kSecondShot);
   }
 
-  SENNIT_DEVICE void end() const { leave_block<Piece>(p_, link_, turn_.ticket); }
+  SENNIT_DEVICE void end() const { leave_block<Piece>(p_, link_, ticket_.number); }
 
  private:
   const Params& p_;
   const uint8_t* (&inputs_)[kMaxRanks];
-  Turn turn_;
+  Ticket ticket_;
   Link link_;
   Range chunk_;
   bool lent_ = false;

@@ -10,17 +10,17 @@ namespace sennit::comm {
 
 template <class Work>
 SENNIT_DEVICE void push(const Params& p, Work work) {
-  const Turn turn = enter_block(p);
-  Link link(p.channel, turn.epoch, turn.healthy);
+  const Ticket ticket = enter_block(p);
+  Link link(p.channel, ticket.epoch, ticket.healthy);
   if (is_worker()) {
-    work(link, p.chunk(turn.ticket));
+    work(link, p.chunk(ticket.number));
   } else {
-    Handshake handshake(link, turn.skipped);
-    if (turn.ticket == 0) handshake.announce();
-    if (turn.ticket == 0) handshake.retag_old_words();
+    Handshake handshake(link, ticket.skipped);
+    if (ticket.number == 0) handshake.announce();
+    if (ticket.number == 0) handshake.retag_old_words();
     handshake.verify();
   }
-  leave_block<Payload>(p, link, turn.ticket);
+  leave_block<Payload>(p, link, ticket.number);
 }
 
 // In one shot, an inbox holds a whole shard from each rank.

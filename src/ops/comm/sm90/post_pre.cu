@@ -1,16 +1,16 @@
 // The all-reduce inside the Hopper boundary. The exchange runs on warps that would be idle, while the
-// projectors fetch their weights:
+// consumers fetch their weights:
 //
-//   the balancer  draws the block's first ticket, and with it the epoch, and exchanges headers.
-//   the writers   draw chunks of x and send them. With more than two ranks they also sum and broadcast
-//                 their share of each. Only when none is left do they start on their tokens.
+//   the Sinkhorn warp  draws the block's first ticket, and with it the epoch, and exchanges headers.
+//   epilogue warps     draw chunks of x and send them. With more than two ranks they also sum and broadcast
+//                      their share of each. Only when none is left do they start on their tokens.
 //
-// Projectors and writers load this rank's x as ever, and then patch it from the inbox: with two ranks they
-// add the peer's term, and with more they take the owner's sum.
+// Consumers and epilogue warps load this rank's x as ever, and then patch it from the inbox: with two ranks
+// they add the peer's term, and with more they take the owner's sum.
 //
 // Why it cannot hang: sending waits for nothing, summing only for the peers' sending of the same chunk, and
 // patching only for those two. Chunks are drawn in order, so one resident block on each rank can do them all.
-// That is also the order of the tokens, so the projectors start while later chunks are still on their way.
+// That is also the order of the tokens, so the consumers start while later chunks are still on their way.
 #include "ops/comm/portable/epoch.cuh"
 #include "ops/comm/portable/handshake.cuh"
 #include "ops/comm/portable/two_shot.cuh"
@@ -23,11 +23,11 @@ using gpu::kLanes;
 using gpu::Words;
 
 struct Notes {
-  Packet requested[2][sm90::kPorter * kLanes];  // each projector's and writer's own
-  uint64_t turn_drawn;                          // barriers, at which the balancer arrives once
+  Packet requested[2][sm90::kProducerWarp * kLanes];  // each consumer and epilogue thread's own
+  uint64_t ticket_drawn;                              // barriers, at which the Sinkhorn warp arrives once
   uint64_t headers_checked;
-  Turn first;
-  Turn later[2];  // alternately
+  Ticket first;
+  Ticket later[2];  // alternately
   bool agreed;
 };
 
@@ -40,41 +40,41 @@ class ReducedInput {
   SENNIT_DEVICE ReducedInput(const Sm90FusedParams& p, Notes& notes)
       : p_(p.exchange), call_(p.boundary.call), notes_(notes) {
     if (threadIdx.x != 0) return;
-    gpu::barrier_init(notes.turn_drawn, kLanes);
+    gpu::barrier_init(notes.ticket_drawn, kLanes);
     gpu::barrier_init(notes.headers_checked, kLanes);
   }
 
-  SENNIT_DEVICE void before_balancing() const {
-    if (gpu::lane() == 0) notes_.first = turnstile().enter();
+  SENNIT_DEVICE void before_sinkhorn() const {
+    if (gpu::lane() == 0) notes_.first = counter().enter();
     __syncwarp();
-    const Turn turn = notes_.first;
-    gpu::barrier_arrive(notes_.turn_drawn);
-    Link link(p_.channel, turn.epoch, turn.healthy);
-    Handshake handshake(link, turn.skipped);
-    if (turn.ticket == 0) handshake.announce();
+    const Ticket ticket = notes_.first;
+    gpu::barrier_arrive(notes_.ticket_drawn);
+    Link link(p_.channel, ticket.epoch, ticket.healthy);
+    Handshake handshake(link, ticket.skipped);
+    if (ticket.number == 0) handshake.announce();
     handshake.verify();
     if (gpu::lane() == 0) notes_.agreed = link.healthy();
     __syncwarp();
     gpu::barrier_arrive(notes_.headers_checked);
-    if (turn.ticket == 0) handshake.retag_old_words();
+    if (ticket.number == 0) handshake.retag_old_words();
     __syncwarp();
   }
 
-  SENNIT_DEVICE void before_writing() const {
+  SENNIT_DEVICE void before_epilogue() const {
     const auto get = [this](uint32_t packet) { return term(packet); };
-    gpu::barrier_wait(notes_.turn_drawn, 0);
-    Turn turn = notes_.first;
-    for (int round = 0; turn.healthy && turn.ticket < p_.chunks; round ^= 1) {
-      Link link(p_.channel, turn.epoch, true);
-      const Range chunk = p_.chunk(turn.ticket);
+    gpu::barrier_wait(notes_.ticket_drawn, 0);
+    Ticket ticket = notes_.first;
+    for (int round = 0; ticket.healthy && ticket.number < p_.chunks; round ^= 1) {
+      Link link(p_.channel, ticket.epoch, true);
+      const Range chunk = p_.chunk(ticket.number);
       send(link, chunk, get);
-      if (worker() == kFusedWorkers - 1) notes_.later[round] = turnstile().draw();  // while the packets fly
+      if (worker() == kFusedWorkers - 1) notes_.later[round] = counter().draw();  // while the packets fly
       __syncwarp();
       if constexpr (kTwoShot)
         TwoShot(link, p_.owners).reduce<gpu::bf16, 4, kFusedWorkers>(chunk, worker(), get);
       __syncwarp();
-      sm90::writer_barrier().sync();
-      turn = notes_.later[round];
+      sm90::epilogue_barrier().sync();
+      ticket = notes_.later[round];
     }
   }
 
@@ -98,7 +98,7 @@ class ReducedInput {
     gpu::commit_copies();
   }
 
-  SENNIT_DEVICE void after_projecting() {
+  SENNIT_DEVICE void after_consuming() {
     gpu::wait_for_copies<0>();
     if (!joined_) {
       learn_epoch();
@@ -107,21 +107,21 @@ class ReducedInput {
     if (!healthy_) report_fault(p_.channel);
   }
 
-  // A token is written after its tile is projected, so this covers the reads of every strand that counts.
-  SENNIT_DEVICE void after_writing() {
-    after_projecting();
-    if (worker() == 0) turnstile().leave();
+  // A token is written after its tile is projected, so this covers the reads of every work unit that counts.
+  SENNIT_DEVICE void after_epilogue() {
+    after_consuming();
+    if (worker() == 0) counter().leave();
   }
 
  private:
   static constexpr uint32_t kPacketValues = kPacketBytes / sizeof(gpu::bf16);
 
-  SENNIT_DEVICE static uint32_t worker() { return threadIdx.x - sm90::kFirstWriter * kLanes; }
+  SENNIT_DEVICE static uint32_t worker() { return threadIdx.x - sm90::kFirstEpilogueWarp * kLanes; }
   SENNIT_DEVICE int peer() const { return p_.channel.rank ^ 1; }
   SENNIT_DEVICE Link link() const { return {p_.channel, notes_.first.epoch, healthy_}; }
 
   // Each block ends by drawing a blank.
-  SENNIT_DEVICE Turnstile turnstile() const { return {p_.channel, p_.chunks + gridDim.x}; }
+  SENNIT_DEVICE TicketCounter counter() const { return {p_.channel, p_.chunks + gridDim.x}; }
 
   SENNIT_DEVICE bool is_present(sm90::OwnX own) const {
     return own.token < call_.tokens && own.column < call_.hidden;
@@ -155,7 +155,7 @@ class ReducedInput {
   }
 
   SENNIT_DEVICE void learn_epoch() {
-    gpu::barrier_wait(notes_.turn_drawn, 0);
+    gpu::barrier_wait(notes_.ticket_drawn, 0);
     healthy_ = notes_.first.healthy;
   }
 

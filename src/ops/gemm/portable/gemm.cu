@@ -1,4 +1,4 @@
-// The FP8 product for any GPU and any K. A block owns a tile of the result, and no block waits for another.
+// The FP8 GEMM for any GPU and any K. A block owns a tile of the result, and no block waits for another.
 //
 // Each step, which is 128 of K, is multiplied from zero by gpu::multiply. The steps are then scaled and added
 // in fp32, in their order. Both tiles do just that in a batch-invariant call, so they give the same bits.

@@ -1,4 +1,4 @@
-// The portable product's large tile. Both operands pass through two stages of shared memory. A warp holds
+// The portable GEMM's large tile. Both operands pass through two stages of shared memory. A warp holds
 // its rows of a in registers, and takes its columns of b past them, 16 at a time.
 #pragma once
 
@@ -38,8 +38,8 @@ class LargeShare {
   SENNIT_DEVICE void add_steps() {
     const int steps = ceil_div(p_.k, kScaleBlock);
     const int columns = gpu::from_lane(p_.n - tile_.column - own_.column, 0);
-    Feed a(p_.a, p_.a_stride, tile_.row, p_.m, p_.k);
-    Feed b(p_.b, p_.b_stride, tile_.column, p_.n, p_.k);
+    OperandLoader a(p_.a, p_.a_stride, tile_.row, p_.m, p_.k);
+    OperandLoader b(p_.b, p_.b_stride, tile_.column, p_.n, p_.k);
     BlockScales scales(p_, min(tile_.row + own_.row + gpu::lane() % kRows, p_.m - 1), tile_.column);
     SENNIT_NO_UNROLL
     for (int next = 0; next <= steps; ++next) {

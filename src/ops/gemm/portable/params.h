@@ -1,4 +1,4 @@
-// The tilings of the portable product. gemm.cu explains the scheme.
+// The tilings of the portable GEMM. gemm.cu explains the scheme.
 #pragma once
 
 #include "ops/fp8/params.h"

@@ -1,4 +1,4 @@
-// The portable product's small tile, for few rows or columns. In each round every warp reads and multiplies
+// The portable GEMM's small tile, for few rows or columns. In each round every warp reads and multiplies
 // one step, and then a thread for each four values adds those products up in their order.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The shared memory of the portable product's large tile, and how its operands get in and out.
+// The shared memory of the portable GEMM's large tile, and how its operands get in and out.
 #pragma once
 
 #include "gpu/staged_copy.cuh"
@@ -58,9 +58,9 @@ class Reader {
 
 // This thread's part in filling the stages with one operand, step after step. Lines past the matrix
 // repeat its last.
-class Feed {
+class OperandLoader {
  public:
-  SENNIT_DEVICE Feed(const uint8_t* matrix, int64_t stride, int first, int lines, int k)
+  SENNIT_DEVICE OperandLoader(const uint8_t* matrix, int64_t stride, int first, int lines, int k)
       : next_(matrix + min(first + line(), lines - 1) * stride + first_byte()),
         stride_(stride),
         more_lines_(kept(max(lines - 1 - first - line(), 0))),

@@ -1,4 +1,4 @@
-// What the portable product's two tiles share, so that they give the same bits.
+// What the portable GEMM's two tiles share, so that they give the same bits.
 #pragma once
 
 #include "gpu/fp8_matrix.cuh"

@@ -1,4 +1,4 @@
-// From the Hopper product's sums to its output. Each warp works alone, through its own slots.
+// From the Hopper GEMM's sums to its output. Each warp works alone, through its own slots.
 #pragma once
 
 #include "ops/gemm/sm90/mainloop.cuh"
@@ -76,7 +76,7 @@ class Epilogue {
       for (int piece = first; piece < first + kSlots; ++piece)
         fill_slot<kPack>(shared_.slots[warp_][piece - first],
                          &sums[piece / kAcross][piece % kAcross * kPiece / 2]);
-      gpu::fence_for_copy_engine();
+      gpu::fence_for_tma();
       __syncwarp();
       if (!gpu::elect_one()) continue;
       SENNIT_UNROLL

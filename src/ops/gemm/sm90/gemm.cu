@@ -1,4 +1,4 @@
-// The FP8 product on Hopper: persistent, warp-specialised, and built once for each tiling.
+// The FP8 GEMM on Hopper: persistent, warp-specialised, and built once for each tiling.
 //
 //   consumers (1 or 2 warpgroups)  multiply a tile with wgmma, 128 of K at a step, then write it.
 //   operand warp                   keeps a ring of stages full, by TMA.
@@ -7,14 +7,15 @@
 //
 // Blocks meet only within a cluster, which the hardware starts as a whole, and only in shared memory.
 // So nothing waits for a block that is not running, and a launch leaves no state for a replay to find.
+#include "gpu/pdl.cuh"
 #include "ops/gemm/sm90/epilogue.cuh"
 
 namespace sennit::fp8::sm90 {
 
-// Large tiles hold their sums and one step's products at once, in registers that the feeding warps give up.
+// Large tiles hold their sums and one step's products at once, in registers that the producers give up.
 constexpr bool kMovesRegisters = kValues > 32 && kConsumerWarps == 8;
 constexpr int kConsumerRegisters = 232;
-constexpr int kFeederRegisters = 40;
+constexpr int kProducerRegisters = 40;
 
 SENNIT_DEVICE void feed(const Arguments& a, const Work& work, Shared& shared, int role) {
   if (role == 0) {
@@ -22,14 +23,14 @@ SENNIT_DEVICE void feed(const Arguments& a, const Work& work, Shared& shared, in
     return;
   }
   if (role == 1 && a.scales_by_tma != 0 && gpu::elect_one()) gpu::prefetch_map(a.token_scales);
-  gpu::await_previous_kernel();
+  gpu::pdl_sync();
   if (role == 1 && a.call.recipe == Recipe::kBlock) load_block_scales(a, work, shared);
   if (role == 2 && Epilogue::needs_terms(a.call)) load_terms(a.call, work, shared);
 }
 
 SENNIT_DEVICE void consume(const Arguments& a, const Work& work, Shared& shared, int warp) {
   if (a.store_by_tma != 0 && threadIdx.x == 0) gpu::prefetch_map(a.out);
-  gpu::await_previous_kernel();
+  gpu::pdl_sync();
   Mainloop mainloop(a.call, work, shared, warp);
   Epilogue epilogue(a, shared, warp);
   const bool split = !kPaired && a.splits > 1;  // then each cluster has one tile
@@ -53,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(kTiling.threads(), kTiling.blocks_p
   if constexpr (kPaired) gpu::cluster_sync();
 
   if (warp >= kConsumerWarps) {
-    if constexpr (kMovesRegisters) gpu::shrink_registers<kFeederRegisters>();
+    if constexpr (kMovesRegisters) gpu::shrink_registers<kProducerRegisters>();
     feed(a, work, *shared, warp - kConsumerWarps);
   } else {
     if constexpr (kMovesRegisters) gpu::grow_registers<kConsumerRegisters>();

@@ -1,4 +1,4 @@
-// The Hopper product's sums over K.
+// The Hopper GEMM's sums over K.
 #pragma once
 
 #include "gpu/wgmma.cuh"

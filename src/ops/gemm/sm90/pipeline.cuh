@@ -1,6 +1,7 @@
-// The Hopper product's shared memory, its order of tiles, and the three warps that feed it.
+// The Hopper GEMM's shared memory, its order of tiles, and the three warps that feed it.
 #pragma once
 
+#include "gpu/pdl.cuh"
 #include "gpu/sync.cuh"
 #include "gpu/tma.cuh"
 #include "ops/gemm/sm90/params.h"
@@ -138,7 +139,7 @@ SENNIT_DEVICE void load_operands(const Arguments& a, const Work& work, Shared& s
   for (int step = work.first_step; step < min(work.end_step, work.first_step + a.prefetched_steps); ++step) {
     gpu::prefetch_tile(a.weights, step * kDepth, first_weight);
   }
-  gpu::await_previous_kernel();
+  gpu::pdl_sync();
 
   gpu::RingCursor<kStages> ring;
   work.for_each_tile([&](Tile tile) {

@@ -1,4 +1,4 @@
-// How the Hopper product is laid over the card: its tilings, the choice among them, and a launch's arguments.
+// How the Hopper GEMM is laid over the card: its tilings, the choice among them, and a launch's arguments.
 #pragma once
 
 #include <array>

@@ -1,4 +1,5 @@
 // The portable mHC kernels' entry points.
+#include "gpu/pdl.cuh"
 #include "ops/mhc/portable/boundary.cuh"
 
 namespace sennit::mhc::portable {
@@ -7,7 +8,7 @@ template <class F>
 SENNIT_DEVICE void boundary(const Arguments& a) {
   Shared& shared = gpu::dynamic_shared<Shared>();
   prefetch_weights(a.call);
-  gpu::await_previous_kernel_if_any();
+  gpu::pdl_sync_if_supported();
   Queue queue(a, shared);
   queue.advance(a);
   run_tasks<F>(a, queue, shared);

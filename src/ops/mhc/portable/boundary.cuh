@@ -5,7 +5,7 @@
 //   mix       one slice of one group: stores the new residual, and that slice's sums in the workspace.
 //   collapse  a few tokens: awaits their group's slices, and reads their residual back, mostly from L2.
 //             Then it works out their other mixes.
-//   balance   that last part alone, which a small batch gives to blocks that would be idle.
+//   Sinkhorn  that last part alone, which a small batch gives to blocks that would be idle.
 //
 // Why it cannot hang: a task waits only for tasks with earlier tickets, and a block does its tasks in the
 // order of theirs. So the earliest unfinished task is always running, and one block alone could do them all.
@@ -59,13 +59,13 @@ SENNIT_DEVICE void finish(const Arguments& a, Queue& queue, Shared& shared) {
     SENNIT_NO_UNROLL
     for (int slot = gpu::uniform(thread() / kLanes); slot < tokens; slot += kWarps) {
       const int own = gpu::afresh(slot);
-      body(Balancer<F>(gpu::afresh(a).call, first + own, shared.mixes[own]));
+      body(TokenMixes<F>(gpu::afresh(a).call, first + own, shared.mixes[own]));
     }
   };
 
   const bool valid = queue.await_slices(a, task.group);
   each_token(
-      [&](const Balancer<F>& token) { token.weigh(group, static_cast<int>(a.schedule.slices), valid); });
+      [&](const TokenMixes<F>& token) { token.weigh(group, static_cast<int>(a.schedule.slices), valid); });
   __syncthreads();
   const int team_threads = a.schedule.team_threads;
   const int shift = gpu::lowest_bit(team_threads);
@@ -73,8 +73,8 @@ SENNIT_DEVICE void finish(const Arguments& a, Queue& queue, Shared& shared) {
   for (int slot = 0; slot < tokens && task.job == Job::kCollapse; slot += kThreads >> shift)
     Collapse<F>(gpu::afresh(a).call, team_threads, first, slot + (thread() >> shift), tokens, shared).run();
   queue.request(gpu::afresh(a));
-  if (queue.task().job == Job::kBalance || gpu::afresh(a).schedule.balances == 0)
-    each_token([](const Balancer<F>& token) { token.balance(); });
+  if (queue.task().job == Job::kSinkhorn || gpu::afresh(a).schedule.sinkhorns == 0)
+    each_token([](const TokenMixes<F>& token) { token.write(); });
 }
 
 // From the queue's current task on.

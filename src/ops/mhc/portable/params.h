@@ -38,7 +38,7 @@ struct State {
   alignas(128) uint32_t slices[kCounters];  // the finished slices of every kCounters-th group
 };
 
-enum class Job : int32_t { kInput, kMix, kBalance, kCollapse, kNone };
+enum class Job : int32_t { kInput, kMix, kSinkhorn, kCollapse, kNone };
 
 struct alignas(16) Task {
   Job job;
@@ -79,14 +79,14 @@ struct Shared {
   };
 };
 
-// The order of a launch's tasks. A group's balancing and collapse come `lag` groups after its mixing.
+// The order of a launch's tasks. A group's Sinkhorn and collapse come `lag` groups after its mixing.
 struct Schedule {
   uint32_t blocks;
   uint32_t inputs;  // the tasks of a fused launch that make x, which come first
   uint32_t groups;
-  uint32_t lag;       // from 1 to groups
-  uint32_t slices;    // this and the next two count a group's tasks
-  uint32_t balances;  // none, if those that collapse also balance
+  uint32_t lag;        // from 1 to groups
+  uint32_t slices;     // this and the next two count a group's tasks
+  uint32_t sinkhorns;  // none, if those that collapse also run Sinkhorn
   uint32_t collapses;
   int32_t group_tokens;
   int32_t run_tokens;
@@ -94,13 +94,13 @@ struct Schedule {
   int32_t team_threads;  // a power of two, from 64
 
   [[nodiscard]] SENNIT_INLINE uint32_t tasks() const {
-    return inputs + groups * (slices + balances + collapses);
+    return inputs + groups * (slices + sinkhorns + collapses);
   }
 
   [[nodiscard]] SENNIT_INLINE Task task(uint32_t ticket) const {
     if (ticket < inputs) return {Job::kInput, 0, ticket, ticket};
     if (ticket >= tasks()) return {Job::kNone, 0, ticket - tasks(), ticket};
-    const uint32_t finishes = balances + collapses;
+    const uint32_t finishes = sinkhorns + collapses;
     const uint32_t middle = inputs + lag * slices;      // before it there is only mixing
     const uint32_t closing = tasks() - lag * finishes;  // and from here on none
     const bool opens = ticket < middle;
@@ -110,8 +110,8 @@ struct Schedule {
     const uint32_t round = place / period + (closes ? groups - lag : 0);
     const uint32_t index = place % period;
     if (opens) return {Job::kMix, round, index, ticket};
-    if (index < balances) return {Job::kBalance, round, index, ticket};
-    if (index < finishes) return {Job::kCollapse, round, index - balances, ticket};
+    if (index < sinkhorns) return {Job::kSinkhorn, round, index, ticket};
+    if (index < finishes) return {Job::kCollapse, round, index - sinkhorns, ticket};
     return {Job::kMix, round + lag, index - finishes, ticket};
   }
 };

@@ -67,7 +67,7 @@ Schedule plan(const Params& p, int sm_count, uint32_t inputs) {
   const int run_tokens = p.tokens <= blocks * teams ? teams : 2 * teams;
   const int runs = p.fn == nullptr ? 0 : ceil_div(group_tokens, run_tokens);
   const bool idle_blocks = 2 * ceil_div(p.tokens, run_tokens) <= blocks;
-  const int balances = p.new_comb_mix != nullptr && idle_blocks ? runs : 0;
+  const int sinkhorns = p.new_comb_mix != nullptr && idle_blocks ? runs : 0;
 
   Schedule schedule{
       .blocks = 0,
@@ -75,14 +75,14 @@ Schedule plan(const Params& p, int sm_count, uint32_t inputs) {
       .groups = static_cast<uint32_t>(groups),
       .lag = static_cast<uint32_t>(lag_of(waves_of(p, tiles, slices, blocks), groups, slices, blocks)),
       .slices = static_cast<uint32_t>(slices),
-      .balances = static_cast<uint32_t>(balances),
+      .sinkhorns = static_cast<uint32_t>(sinkhorns),
       .collapses = static_cast<uint32_t>(runs),
       .group_tokens = group_tokens,
       .run_tokens = run_tokens,
       .slice_panels = slice_panels,
       .team_threads = team_threads};
   // Tasks that can each have an SM should not share one.
-  const bool sparse = int64_t{groups} * std::max(slices, balances + runs) <= sm_count;
+  const bool sparse = int64_t{groups} * std::max(slices, sinkhorns + runs) <= sm_count;
   schedule.blocks = std::min<uint32_t>(sparse ? sm_count : blocks, schedule.tasks());
   return schedule;
 }

@@ -7,9 +7,9 @@
 namespace sennit::mhc::portable {
 
 template <class F>
-class Balancer {
+class TokenMixes {
  public:
-  SENNIT_DEVICE Balancer(const Params& p, int token, Mixes& mixes) : p_(p), token_(token), mixes_(mixes) {}
+  SENNIT_DEVICE TokenMixes(const Params& p, int token, Mixes& mixes) : p_(p), token_(token), mixes_(mixes) {}
 
   // Leaves the entries of m, and the collapse's weights. After a wait that ran out, all are NaN.
   SENNIT_DEVICE void weigh(const Group& group, int slices, bool valid) const {
@@ -30,7 +30,7 @@ class Balancer {
   }
 
   // After `weigh`. Sinkhorn runs in one lane, which is quicker than any exchange between lanes.
-  SENNIT_DEVICE void balance() const {
+  SENNIT_DEVICE void write() const {
     const int n = F::streams(p_);
     if (lane_ < n && p_.new_pre_mix != nullptr) p_.new_pre_mix[token_ * n + lane_] = pre_mix();
     if (p_.new_comb_mix == nullptr) return;

@@ -3,17 +3,17 @@
 // fn is too large for one SM, and nothing may be read from DRAM twice. So H is cut into slices of 256
 // columns and the tokens into tiles of 8, and every block works across the batch and along it at once:
 //
-//   porter (1 warp)       claims a strand: one slice of every few tiles. It brings the projectors those
-//                         tiles, and sends each token the sums that they make.
-//   projectors (8 warps)  keep that slice of fn in their registers, work out R and project it.
-//   balancer (1 warp)     draws whole tokens, awaits their sums, and turns them into mixes.
-//   writers (6 warps)     load those tokens, work out R again and store it, and then collapse it into y.
+//   producer (1 warp)    claims a work unit: one slice of every few tiles. It brings the consumers those
+//                        tiles, and sends each token the sums that they make.
+//   consumers (8 warps)  keep that slice of fn in their registers, work out R and project it.
+//   Sinkhorn (1 warp)    draws whole tokens, awaits their sums, and turns them into mixes.
+//   epilogue (6 warps)   loads those tokens, works out R again and stores it, and then collapses it into y.
 //
 // Step 1 is done twice, but only sums pass between blocks. So nothing needs a fence, and a token's rows
 // are ready by the time that its weights are. Whichever side reads an input second finds it in L2.
 //
-// Why it cannot hang: a strand waits for no other block, and a block that has run one goes on until all are
-// claimed. So sums that are awaited belong to a strand that a running block has claimed or will claim. One
+// Why it cannot hang: a work unit waits for no other block, and a block that has run one goes on until all
+// are claimed. So sums that are awaited belong to a unit that a running block has claimed or will claim. One
 // block alone can get that far, and nobody waits for the tokens of a block that starts late.
 //
 // Why replay is a fresh run: packets carry an epoch from device memory, which is read after the previous
@@ -23,19 +23,20 @@
 // number of tokens, a token's row, the SM count or which block did what.
 #pragma once
 
+#include "gpu/pdl.cuh"
+#include "ops/mhc/sm90/consumer.cuh"
+#include "ops/mhc/sm90/epilogue.cuh"
 #include "ops/mhc/sm90/producer.cuh"
-#include "ops/mhc/sm90/projector.cuh"
 #include "ops/mhc/sm90/sinkhorn.cuh"
-#include "ops/mhc/sm90/writer.cuh"
 
 namespace sennit::mhc::sm90 {
 
 // Four warpgroups start with 128 registers a thread, and share them out anew.
-constexpr int kProjectorRegisters = 176;
+constexpr int kConsumerRegisters = 176;
 constexpr int kOtherRegisters = 80;
 
 // While the previous kernel drains, pulls into L2 what the first tiles will read. Loading it would be
-// wrong: that kernel may be the one that writes it. The writers of the blocks that start first do it.
+// wrong: that kernel may be the one that writes it. The first blocks' epilogue warps do it.
 template <Source kSource>
 SENNIT_DEVICE void warm_l2(const Arguments& a, int warp) {
   constexpr uint32_t kBlocks = 16;
@@ -46,7 +47,7 @@ SENNIT_DEVICE void warm_l2(const Arguments& a, int warp) {
   const auto prefetch = [&](const void* data, uint32_t bytes) {
     SENNIT_NO_UNROLL
     for (uint32_t byte = ((warp * blocks + blockIdx.x) * kLanes + gpu::lane()) * kLine; byte < bytes;
-         byte += kWriterWarps * blocks * kLanes * kLine) {
+         byte += kEpilogueWarps * blocks * kLanes * kLine) {
       gpu::prefetch_line(static_cast<const uint8_t*>(data) + byte);
     }
   };
@@ -67,13 +68,14 @@ SENNIT_DEVICE void warm_l2(const Arguments& a, int warp) {
 
 // An x that is ready when the previous kernel ends. A kernel that makes x as it goes supplies these hooks.
 struct ReadyInput {
-  SENNIT_DEVICE void before_balancing() {}
-  SENNIT_DEVICE void before_writing() {}
-  // A projector or writer gets the values to use for those that it has loaded, and then names its next.
+  SENNIT_DEVICE void before_sinkhorn() {}
+  SENNIT_DEVICE void before_epilogue() {}
+  // A consumer or epilogue thread gets the values to use for those that it has loaded, and then names its
+  // next.
   SENNIT_DEVICE Words complete(OwnX /*own*/, const Words& loaded) { return loaded; }
   SENNIT_DEVICE void request(OwnX /*own*/) {}
-  SENNIT_DEVICE void after_projecting() {}
-  SENNIT_DEVICE void after_writing() {}
+  SENNIT_DEVICE void after_consuming() {}
+  SENNIT_DEVICE void after_epilogue() {}
 };
 
 template <Source kSource, class Input = ReadyInput>
@@ -83,27 +85,27 @@ SENNIT_DEVICE void boundary(const Arguments& a, Input input = {}) {
   auto& shared =
       *static_cast<Shared*>(__cvta_shared_to_generic(gpu::from_lane(gpu::shared_address(memory), 0)));
   const int warp = gpu::warp();
-  if (warp == kPorter && reads_row<kSource>(0)) gpu::prefetch_map(a.residual);
-  if (warp == kPorter && reads_row<kSource>(kStreams)) gpu::prefetch_map(a.x);
+  if (warp == kProducerWarp && reads_row<kSource>(0)) gpu::prefetch_map(a.residual);
+  if (warp == kProducerWarp && reads_row<kSource>(kStreams)) gpu::prefetch_map(a.x);
   init(a.plan, shared);
 
-  if (warp < kFirstWriter) {
-    gpu::grow_registers<kProjectorRegisters>();
-    project_strands<kSource>(a, shared, input);
-    return input.after_projecting();
+  if (warp < kFirstEpilogueWarp) {
+    gpu::grow_registers<kConsumerRegisters>();
+    consume<kSource>(a, shared, input);
+    return input.after_consuming();
   }
   gpu::shrink_registers<kOtherRegisters>();
-  if (warp < kPorter) warm_l2<kSource>(a, warp - kFirstWriter);
-  gpu::await_previous_kernel_only();
-  if (warp < kPorter) {
-    // The first writers may get one more slice, so they are the two that share a scheduler with no other.
-    Writer<kSource>(a, shared, (warp - kFirstWriter + 4) % kWriterWarps).run(input);
-    input.after_writing();
-  } else if (warp == kPorter) {
-    Porter<kSource>(a, shared).run();
+  if (warp < kProducerWarp) warm_l2<kSource>(a, warp - kFirstEpilogueWarp);
+  gpu::pdl_wait();
+  if (warp < kProducerWarp) {
+    // The first two may get one more slice, so they are those that share a warp scheduler with no other.
+    Epilogue<kSource>(a, shared, (warp - kFirstEpilogueWarp + 4) % kEpilogueWarps).run(input);
+    input.after_epilogue();
+  } else if (warp == kProducerWarp) {
+    Producer<kSource>(a, shared).run();
   } else {
-    input.before_balancing();
-    balance_tokens(a, shared);
+    input.before_sinkhorn();
+    run_sinkhorn_warp(a, shared);
   }
 }
 

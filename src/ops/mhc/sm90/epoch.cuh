@@ -9,7 +9,7 @@
 
 namespace sennit::mhc::sm90 {
 
-// For a whole warp. Every block's porter has one, and so has every balancer that has a token.
+// For a whole warp. Every block's producer has one, and so has every Sinkhorn warp that has a token.
 class Epoch {
  public:
   // After the previous kernel has finished. One `leader` in the launch makes its arrivals up to a whole
@@ -29,23 +29,23 @@ class Epoch {
   }
 
   // True for one block only.
-  [[nodiscard]] SENNIT_DEVICE bool claim(uint32_t strand) const {
-    const uint32_t bit = 1U << (strand % 32);
-    const uint32_t before = gpu::lane() == 0 ? atomicOr(&counters().claims[strand / 32], bit) : 0;
+  [[nodiscard]] SENNIT_DEVICE bool claim(uint32_t unit) const {
+    const uint32_t bit = 1U << (unit % 32);
+    const uint32_t before = gpu::lane() == 0 ? atomicOr(&counters().claims[unit / 32], bit) : 0;
     return (gpu::from_lane(before, 0) & bit) == 0;
   }
 
-  // A strand whose own block has not turned up, or a.strands() if there is none.
+  // A work unit whose own block has not turned up, or a.work_units() if there is none.
   [[nodiscard]] SENNIT_DEVICE uint32_t find_unclaimed() const {
     constexpr int kLooks = 2;  // that block may be just behind this one
-    const int left = static_cast<int>(a_.strands()) - gpu::lane() * 32;
+    const int left = static_cast<int>(a_.work_units()) - gpu::lane() * 32;
     uint32_t free = left >= 32 ? UINT32_MAX : (1U << max(left, 0)) - 1;
     uint32_t words = 0;
     SENNIT_NO_UNROLL
     for (int look = 0; look < kLooks; ++look) {
       if (free != 0) free &= ~gpu::poll(counters().claims[gpu::lane()]);
       words = __ballot_sync(gpu::kAllLanes, free != 0);
-      if (words == 0) return a_.strands();
+      if (words == 0) return a_.work_units();
     }
     const int word = pick_bit(words);
     return word * 32 + pick_bit(gpu::from_lane(free, word));
@@ -59,7 +59,7 @@ class Epoch {
   // By the leader.
   SENNIT_DEVICE void prepare_next() const {
     State::Counters& next = a_.state->counters[(number() + 1) % 2];
-    if (gpu::lane() < kMaxStrands / 32) next.claims[gpu::lane()] = 0;
+    if (gpu::lane() < kMaxWorkUnits / 32) next.claims[gpu::lane()] = 0;
     if (gpu::lane() == 0) next.token_ticket = 0;
   }
 

@@ -30,7 +30,7 @@ SENNIT_DEVICE Packet* packets_of(const Params& p, uint32_t token) {
 }
 
 // Each half of the warp takes every other token. A lane adds up a packet's sums over the warps, in order.
-SENNIT_DEVICE void send_sums(const Params& p, const Sums (&warp_sums)[kProjectorWarps], uint32_t tile,
+SENNIT_DEVICE void send_sums(const Params& p, const Sums (&warp_sums)[kConsumerWarps], uint32_t tile,
                              int slice, uint64_t tag) {
   constexpr int kRounds = kTileTokens / 2;
   const uint32_t half = gpu::lane() / 16;
@@ -43,7 +43,7 @@ SENNIT_DEVICE void send_sums(const Params& p, const Sums (&warp_sums)[kProjector
     const float* terms = first + round * (squares ? 2 : 2 * kOutputs);
     float2& sum = sums[round] = *reinterpret_cast<const float2*>(terms);
     SENNIT_UNROLL
-    for (int warp = 1; warp < kProjectorWarps; ++warp) {
+    for (int warp = 1; warp < kConsumerWarps; ++warp) {
       const float2 term = *reinterpret_cast<const float2*>(terms + warp * sizeof(Sums) / sizeof(float));
       sum = {sum.x + term.x, sum.y + term.y};
     }
@@ -117,7 +117,7 @@ class Receiver {
     }
   }
 
-  // A few SMs may take long to reach a tile, so only a launch in which no strand moves is stalled.
+  // A few SMs may take long to reach a tile, so only a launch in which no work unit moves is stalled.
   SENNIT_DEVICE bool patient() {
     constexpr uint32_t kEagerPolls = 64;
     constexpr uint32_t kPollsPerLook = 1024;

@@ -44,7 +44,7 @@ class RowOfY {
 
  private:
   static constexpr int kGroup = group_size(kQuant);
-  static constexpr int kStep = kWriterWarps * kSliceWidth;
+  static constexpr int kStep = kEpilogueWarps * kSliceWidth;
   static constexpr int kStepQuads = kStep / (4 * kGroup);
   static_assert(kStep % (4 * kGroup) == 0);
 

@@ -12,15 +12,15 @@ inline constexpr int kSliceWidth = 256;  // the columns whose weights fit in one
 inline constexpr int kTileTokens = 8;    // the N of one mma
 inline constexpr int kHiddenStep = 1024;
 inline constexpr int kMaxHidden = 65536;
-inline constexpr int kMaxStrands = kMaxHidden / kSliceWidth;
+inline constexpr int kMaxWorkUnits = kMaxHidden / kSliceWidth;
 inline constexpr int kMaxStages = 4;
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 inline constexpr int kWeightBytes = kOutputs * kStreams * kSliceWidth * sizeof(float);  // of a slice of fn
 
-// The warps of a block, by role. Two more are the porter and the balancer.
-inline constexpr int kProjectorWarps = 8;
-inline constexpr int kWriterWarps = 6;
-inline constexpr int kThreads = (kProjectorWarps + kWriterWarps + 2) * 32;
+// The warps of a block, by role. Two more are the producer and the Sinkhorn warp.
+inline constexpr int kConsumerWarps = 8;
+inline constexpr int kEpilogueWarps = 6;
+inline constexpr int kThreads = (kConsumerWarps + kEpilogueWarps + 2) * 32;
 
 // Some columns' share of one tile's sums.
 struct alignas(16) Sums {
@@ -33,11 +33,11 @@ struct State {
   static constexpr uint32_t kEpochLength = 1U << 12U;
 
   uint64_t arrivals;   // each launch adds kEpochLength in all, so the quotient is the epoch
-  uint32_t heartbeat;  // moves while a long strand does
+  uint32_t heartbeat;  // moves while a long work unit does
 
   // A launch uses the one that its epoch's parity names, and clears the other.
   struct alignas(128) Counters {
-    uint32_t claims[kMaxStrands / 32];  // a bit for each strand
+    uint32_t claims[kMaxWorkUnits / 32];  // a bit for each work unit
     uint32_t token_ticket;
   } counters[2];
 };
@@ -54,8 +54,8 @@ struct Barriers {
   uint64_t tile_loaded[kMaxStages];
   uint64_t sums_free;
   uint64_t sums_ready;
-  uint64_t strand_found;
-  uint64_t fn_loaded;        // once, for the block's first strand
+  uint64_t unit_found;
+  uint64_t fn_loaded;        // once, for the block's first work unit
   uint64_t head_start_over;  // likewise
   uint64_t token_loaded[2];
   uint64_t weights_ready;
@@ -65,22 +65,22 @@ struct Barriers {
 // What one warp tells others.
 struct Mailbox {
   alignas(16) float weights[kStreams];
-  float warp_squares[kWriterWarps];
+  float warp_squares[kEpilogueWarps];
   uint32_t next_token[2];  // alternately
   uint32_t newest_token;   // only ever accessed atomically
-  uint32_t strand;
+  uint32_t unit;
   bool more_tiles;
 };
 
-// The softmax of tokens whose Sinkhorn iterations are still to come, one for each of the balancer's lanes.
+// The softmax of tokens whose Sinkhorn iterations are still to come, one for each lane.
 struct Backlog {
   float shares[kStreams * kStreams][32 + 1];  // padded against bank conflicts
 };
 
-// The start of a block's shared memory. The stages follow, then the slots of the tokens that the writers
-// have in hand, then the norm's weight. A slot has the streams, which R replaces, and x, which u replaces.
+// The start of a block's shared memory. The stages follow, then the slots of the tokens that the epilogue
+// has in hand, then the norm's weight. A slot has the streams, which R replaces, and x, which u replaces.
 struct alignas(128) Shared {
-  Sums warp_sums[kProjectorWarps];
+  Sums warp_sums[kConsumerWarps];
   alignas(16) float mixes[2][kStreams + 1][kStreams];  // of each slot: comb_mix, then post_mix
   Backlog backlog;
   Mailbox mailbox;
@@ -94,12 +94,12 @@ struct Plan {
   int32_t blocks;
   int32_t shared_bytes;
   int32_t slices;
-  int32_t groups;  // a strand is one slice of every groups-th tile
+  int32_t groups;  // a work unit is one slice of every groups-th tile
   int32_t stages;
   int32_t slots;          // 1 or 2
-  int32_t cached_slices;  // of a slot. The writers fetch the rest of a longer row each time they need it.
-  int32_t lead;           // how many tokens a strand may run ahead of its block's newest
-  int32_t stages_fn;      // whether the first strand's weights pass through the slots
+  int32_t cached_slices;  // of a slot. The epilogue fetches the rest of a longer row each time it needs it.
+  int32_t lead;           // how many tokens a work unit may run ahead of its block's newest
+  int32_t stages_fn;      // whether the first work unit's weights pass through the slots
 };
 
 struct Arguments {
@@ -112,7 +112,7 @@ struct Arguments {
   Plan plan;
 
   [[nodiscard]] SENNIT_INLINE uint32_t tiles() const { return ceil_div<uint32_t>(call.tokens, kTileTokens); }
-  [[nodiscard]] SENNIT_INLINE uint32_t strands() const { return plan.groups * plan.slices; }
+  [[nodiscard]] SENNIT_INLINE uint32_t work_units() const { return plan.groups * plan.slices; }
 };
 
 }  // namespace sennit::mhc::sm90

@@ -10,7 +10,7 @@ constexpr int kSlotBytes = (kStreams + 1) * kRowBytes;
 constexpr int kStageBytes = sizeof(Stage);
 constexpr int kLeastStages = 2;
 
-// Inputs that may wait in L2 for the writers. On an H100, a third more begin to be read from DRAM twice.
+// Inputs that may wait in L2 for the epilogue. On an H100, a third more begin to be read from DRAM twice.
 constexpr int kLeadBytes = 10 << 20;
 
 // Past this, an SM is left with 28 KB of L1.
@@ -21,7 +21,7 @@ constexpr int kRoomySharedBytes = 195 * 1024;
 Plan plan(const Params& p, const Room& room) {
   const int slices = p.hidden / kSliceWidth;
   const int tiles = ceil_div(p.tokens, kTileTokens);
-  const int groups = std::clamp(std::min(room.blocks, kMaxStrands) / slices, 1, tiles);
+  const int groups = std::clamp(std::min(room.blocks, kMaxWorkUnits) / slices, 1, tiles);
   const int blocks = std::min({room.blocks, groups * slices + p.tokens, int{State::kEpochLength / 2}});
 
   const int norm_bytes = p.norm_weight == nullptr        ? 0
@@ -44,7 +44,7 @@ Plan plan(const Params& p, const Room& room) {
           .stages = stages,
           .slots = slots,
           .cached_slices = cached_slices,
-          // Where strands run in turn, no token is finished before the last of them.
+          // Where work units run in turn, no token is finished before the last of them.
           .lead = groups * slices > blocks ? p.tokens : lead,
           .stages_fn = static_cast<int32_t>(shared_bytes > kRoomySharedBytes && cache_bytes >= kWeightBytes)};
 }

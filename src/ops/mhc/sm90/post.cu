@@ -1,5 +1,6 @@
 // Step 1 alone on Hopper. A thread owns eight columns of one token, and nothing is shared.
 #include "gpu/memory.cuh"
+#include "gpu/pdl.cuh"
 #include "gpu/sync.cuh"
 #include "ops/mhc/sm90/step1.cuh"
 
@@ -10,7 +11,7 @@ using namespace sennit::mhc::sm90;
 static_assert(kPostThreads * kVector == kHiddenStep);
 
 extern "C" __global__ void __launch_bounds__(kPostThreads) mhc_sm90_post(const __grid_constant__ Params p) {
-  gpu::await_previous_kernel();
+  gpu::pdl_sync();
   const uint32_t steps = p.hidden / kHiddenStep;
   const int64_t token = blockIdx.x / steps;
   const int column = static_cast<int>(blockIdx.x % steps * kHiddenStep + threadIdx.x * kVector);

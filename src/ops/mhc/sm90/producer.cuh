@@ -1,6 +1,8 @@
-// The Hopper boundary's porter: it claims strands, brings the projectors their tiles and sends their sums.
+// The Hopper boundary's producer: it claims work units, brings the consumers their tiles and sends their
+// sums.
 #pragma once
 
+#include "gpu/pdl.cuh"
 #include "ops/mhc/sm90/epoch.cuh"
 #include "ops/mhc/sm90/exchange.cuh"
 #include "ops/mhc/sm90/scheduler.cuh"
@@ -9,25 +11,25 @@
 namespace sennit::mhc::sm90 {
 
 template <Source kSource>
-class Porter {
+class Producer {
  public:
   // After the previous kernel has finished.
-  SENNIT_DEVICE Porter(const Arguments& a, Shared& shared) : a_(a), shared_(shared), epoch_(a, leads()) {}
+  SENNIT_DEVICE Producer(const Arguments& a, Shared& shared) : a_(a), shared_(shared), epoch_(a, leads()) {}
 
   SENNIT_DEVICE void run() {
-    bool idle = !has_own_strand(a_);
+    bool idle = !has_own_unit(a_);
     const auto find = [&] {
-      gpu::admit_next_kernel();
+      gpu::pdl_trigger();
       epoch_.learn();
-      // Once some strand has run, its block will see to the others. Until then an idle block would only
+      // Once some work unit has run, its block will see to the others. Until then an idle block would only
       // race with their own.
       const bool needless =
-          idle && (first_token() >= a_.call.tokens || Pace(a_.plan, shared_.mailbox).writers_move());
+          idle && (first_token() >= a_.call.tokens || Throttle(a_.plan, shared_.mailbox).epilogue_moves());
       idle = false;
-      const uint32_t strand = needless ? a_.strands() : epoch_.find_unclaimed();
-      if (gpu::lane() == 0) shared_.mailbox.strand = strand;
+      const uint32_t unit = needless ? a_.work_units() : epoch_.find_unclaimed();
+      if (gpu::lane() == 0) shared_.mailbox.unit = unit;
     };
-    for_each_strand(a_, shared_, find, [&](const Strand& strand) { carry(strand); });
+    for_each_unit(a_, shared_, find, [&](const WorkUnit& unit) { produce(unit); });
     if (leads()) epoch_.prepare_next();
   }
 
@@ -37,35 +39,35 @@ class Porter {
 
   SENNIT_DEVICE static bool leads() { return blockIdx.x == 0; }
 
-  // The strand is claimed in the shadow of its first loads. If another block was quicker, its first tile is
-  // projected all the same, and nothing is sent.
-  SENNIT_DEVICE void carry(const Strand& strand) {
+  // The work unit is claimed in the shadow of its first loads. If another block was quicker, its first tile
+  // is projected all the same, and nothing is sent.
+  SENNIT_DEVICE void produce(const WorkUnit& unit) {
     const uint32_t groups = a_.plan.groups;
-    load(strand.first_tile, strand.slice);
+    load(unit.first_tile, unit.slice);
     epoch_.learn();
-    const bool claimed = epoch_.claim(strand.index);
-    const uint32_t end = claimed ? a_.tiles() : strand.first_tile + 1;
-    uint32_t head_start = strand.is_first() ? kHeadStartTiles : 0;
-    uint32_t unloaded = strand.first_tile + groups;
-    Pace pace(a_.plan, shared_.mailbox);
-    if (!strand.is_first()) pace.waive();
+    const bool claimed = epoch_.claim(unit.index);
+    const uint32_t end = claimed ? a_.tiles() : unit.first_tile + 1;
+    uint32_t head_start = unit.is_first() ? kHeadStartTiles : 0;
+    uint32_t unloaded = unit.first_tile + groups;
+    Throttle throttle(a_.plan, shared_.mailbox);
+    if (!unit.is_first()) throttle.waive();
     SENNIT_NO_UNROLL
-    for (uint32_t tile = strand.first_tile; tile < end; tile += groups) {
+    for (uint32_t tile = unit.first_tile; tile < end; tile += groups) {
       const bool more = tile + groups < end;
       if (gpu::lane() == 0) shared_.mailbox.more_tiles = more;
       gpu::barrier_arrive(shared_.barriers.sums_free);
-      if (unloaded == tile) pace.hold_back(tile);
+      if (unloaded == tile) throttle.hold_back(tile);
       const uint32_t reach = min(end, tile + a_.plan.stages * groups);
-      // The pace may have changed its mind, but this tile is about to be awaited.
+      // The throttle may have changed its mind, but this tile is about to be awaited.
       SENNIT_NO_UNROLL
-      for (; unloaded < reach && (unloaded == tile || pace.allows(unloaded)); unloaded += groups)
-        load(unloaded, strand.slice);
+      for (; unloaded < reach && (unloaded == tile || throttle.allows(unloaded)); unloaded += groups)
+        load(unloaded, unit.slice);
 
       sums_ready(shared_).sync();
       if (head_start != 0 && (--head_start == 0 || !more))
         gpu::barrier_arrive(shared_.barriers.head_start_over);
-      if (claimed) send_sums(a_.call, shared_.warp_sums, tile, strand.slice, epoch_.tag());
-      gpu::admit_next_kernel();  // whose prefetches no longer delay this one's first loads
+      if (claimed) send_sums(a_.call, shared_.warp_sums, tile, unit.slice, epoch_.tag());
+      gpu::pdl_trigger();  // whose prefetches no longer delay this one's first loads
       if (tile >= kTilesPerBeat && tile % kTilesPerBeat < groups) gpu::draw_ticket(a_.state->heartbeat);
     }
   }

@@ -10,28 +10,28 @@ namespace sennit::mhc::sm90 {
 
 using gpu::kLanes;
 
-inline constexpr int kFirstWriter = kProjectorWarps;
-inline constexpr int kPorter = kFirstWriter + kWriterWarps;
+inline constexpr int kFirstEpilogueWarp = kConsumerWarps;
+inline constexpr int kProducerWarp = kFirstEpilogueWarp + kEpilogueWarps;
 
-// Between the porter and the projectors.
-using TileHandoff = gpu::Handoff<kProjectorWarps + 1>;
+// Between the producer and the consumers.
+using TileHandoff = gpu::Handoff<kConsumerWarps + 1>;
 SENNIT_DEVICE TileHandoff sums_ready(Shared& shared) { return {shared.barriers.sums_ready}; }
-SENNIT_DEVICE TileHandoff strand_found(Shared& shared) { return {shared.barriers.strand_found}; }
+SENNIT_DEVICE TileHandoff unit_found(Shared& shared) { return {shared.barriers.unit_found}; }
 
-// Between the balancer and the writers.
-using TokenHandoff = gpu::Handoff<kWriterWarps + 1>;
+// Between the Sinkhorn warp and the epilogue.
+using TokenHandoff = gpu::Handoff<kEpilogueWarps + 1>;
 SENNIT_DEVICE TokenHandoff weights_ready(Shared& shared) { return {shared.barriers.weights_ready}; }
 SENNIT_DEVICE TokenHandoff token_ready(Shared& shared) { return {shared.barriers.token_ready}; }
 
-SENNIT_DEVICE auto writer_barrier() { return gpu::NamedBarrier<kWriterWarps * kLanes>{1}; }
+SENNIT_DEVICE auto epilogue_barrier() { return gpu::NamedBarrier<kEpilogueWarps * kLanes>{1}; }
 
-// The last blocks come first, as they may have no strand.
+// The last blocks come first, as they may have no work unit.
 SENNIT_DEVICE uint32_t first_token() { return gridDim.x - 1 - blockIdx.x; }
 
-SENNIT_DEVICE bool has_own_strand(const Arguments& a) { return blockIdx.x < a.strands(); }
+SENNIT_DEVICE bool has_own_unit(const Arguments& a) { return blockIdx.x < a.work_units(); }
 
-// The tokens in a block's slots. It starts with its own, and draws the rest by ticket. The balancer and
-// the writers each keep a copy.
+// The tokens in a block's slots. It starts with its own, and draws the rest by ticket. The Sinkhorn warp and
+// the epilogue each keep a copy.
 struct TokenQueue {
   static constexpr uint32_t kNone = INT32_MAX;
 
@@ -66,53 +66,53 @@ SENNIT_DEVICE void init(const Plan& plan, Shared& shared) {
     for (uint64_t& barrier : all.token_loaded) gpu::barrier_init(barrier, 1);
     gpu::barrier_init(all.sums_free, kLanes);
     gpu::barrier_init(all.head_start_over, kLanes);
-    gpu::barrier_init(all.fn_loaded, kProjectorWarps * kLanes);
+    gpu::barrier_init(all.fn_loaded, kConsumerWarps * kLanes);
     sums_ready(shared).init();
-    strand_found(shared).init();
+    unit_found(shared).init();
     weights_ready(shared).init();
     token_ready(shared).init();
     shared.mailbox.newest_token = TokenQueue(plan).newest;
-    gpu::fence_for_copy_engine();
+    gpu::fence_for_tma();
   }
   __syncthreads();
 }
 
 // One slice of every groups-th tile. Neighbouring blocks get the same slice, and so share loads of fn.
-struct Strand {
+struct WorkUnit {
   uint32_t index;
   int slice;
   uint32_t first_tile;
 
-  SENNIT_DEVICE Strand(const Plan& plan, uint32_t number)
+  SENNIT_DEVICE WorkUnit(const Plan& plan, uint32_t number)
       : index(number), slice(static_cast<int>(number / plan.groups)), first_tile(number % plan.groups) {}
 
   [[nodiscard]] SENNIT_DEVICE bool is_first() const { return index == blockIdx.x; }
 };
 
-// Runs body(strand) for this block's own strands, and then for any that others have left. The projectors
-// and the porter call it together, and the porter's find() puts those in the mailbox.
+// Runs body(unit) for this block's own work units, and then for any that others have left. The consumers
+// and the producer call it together, and the producer's find() puts those in the mailbox.
 template <class Find, class Body>
-SENNIT_DEVICE void for_each_strand(const Arguments& a, Shared& shared, Find find, Body body) {
+SENNIT_DEVICE void for_each_unit(const Arguments& a, Shared& shared, Find find, Body body) {
   for (uint32_t own = blockIdx.x;; own += gridDim.x) {
-    uint32_t strand = own;
-    if (own >= a.strands()) {
+    uint32_t unit = own;
+    if (own >= a.work_units()) {
       find();
-      strand_found(shared).sync();
-      strand = shared.mailbox.strand;
-      if (strand == a.strands()) return;
+      unit_found(shared).sync();
+      unit = shared.mailbox.unit;
+      if (unit == a.work_units()) return;
     }
-    body(Strand(a.plan, strand));
+    body(WorkUnit(a.plan, unit));
   }
 }
 
-// Keeps a strand from running so far ahead that its inputs leave L2 before the writers fetch them. It goes
-// by its own block's newest token, which costs no trip to L2. That is only for speed, so it gives way to
-// writers that do not move: they may be waiting for a strand that nobody has yet. For a whole warp.
-class Pace {
+// Keeps a work unit from running so far ahead that its inputs leave L2 before the epilogue fetches them. It
+// goes by its own block's newest token, which costs no trip to L2. That is only for speed, so it gives way to
+// an epilogue that does not move: it may be waiting for a unit that nobody has yet. For a whole warp.
+class Throttle {
  public:
-  SENNIT_DEVICE Pace(const Plan& plan, Mailbox& mailbox) : plan_(plan), mailbox_(mailbox) {}
+  SENNIT_DEVICE Throttle(const Plan& plan, Mailbox& mailbox) : plan_(plan), mailbox_(mailbox) {}
 
-  // For a strand that is late already.
+  // For a work unit that is late already.
   SENNIT_DEVICE void waive() { newest_ = TokenQueue::kNone; }
 
   SENNIT_DEVICE static void tell(Mailbox& mailbox, uint32_t newest) {
@@ -128,15 +128,15 @@ class Pace {
   SENNIT_DEVICE void hold_back(uint32_t tile) {
     SENNIT_NO_UNROLL
     for (int naps = 0; !allows(tile); ++naps) {
-      if (naps == kPatience) return void(stuck_at_ = newest_);
+      if (naps == kMaxNaps) return void(stuck_at_ = newest_);
       __nanosleep(kNapNanoseconds);
     }
   }
 
   // Whether the block's first token gets its sums in good time.
-  [[nodiscard]] SENNIT_DEVICE bool writers_move() const {
+  [[nodiscard]] SENNIT_DEVICE bool epilogue_moves() const {
     SENNIT_NO_UNROLL
-    for (int naps = 0; naps < kPatience; ++naps) {
+    for (int naps = 0; naps < kMaxNaps; ++naps) {
       if (look() != TokenQueue(plan_).newest) return true;
       __nanosleep(kNapNanoseconds);
     }
@@ -145,7 +145,7 @@ class Pace {
 
  private:
   static constexpr int kNapNanoseconds = 100;
-  static constexpr int kPatience = 256;
+  static constexpr int kMaxNaps = 256;
 
   SENNIT_DEVICE bool within_lead(uint32_t tile) const { return tile * kTileTokens <= newest_ + plan_.lead; }
 

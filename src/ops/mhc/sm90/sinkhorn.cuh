@@ -46,8 +46,8 @@ class CombMixes {
   int count_ = 0;
 };
 
-// Gives the writers each token's weights, and then the token for the slot that it leaves.
-SENNIT_DEVICE void balance_tokens(const Arguments& a, Shared& shared) {
+// Gives the epilogue each token's weights, and then the token for the slot that it leaves.
+SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared) {
   const Params& p = a.call;
   const int lane = gpu::lane();
   TokenQueue queue(a.plan);
@@ -73,7 +73,7 @@ SENNIT_DEVICE void balance_tokens(const Arguments& a, Shared& shared) {
     const float inverse = inverse_rms(gpu::from_lane(sum, kOutputs), kStreams * p.hidden, p.rms_eps);
     const float own_logit = logit(sum, inverse, scale, base);
     const float gate = sigmoid(own_logit);
-    if (turn != 0) token_ready(shared).wait(last_handover);  // the writers have read the last weights
+    if (turn != 0) token_ready(shared).wait(last_handover);  // the epilogue has read the last weights
     if (lane < kStreams)
       shared.mailbox.weights[lane] = p.pre_mix != nullptr && valid ? given : gate + p.pre_eps;
     weights_ready(shared).arrive();
@@ -91,7 +91,7 @@ SENNIT_DEVICE void balance_tokens(const Arguments& a, Shared& shared) {
       if (lane == 0) shared.mailbox.next_token[turn % 2] = queue.newest;
       last_handover = token_ready(shared).arrive();
     }
-    Pace::tell(shared.mailbox, queue.newest);
+    Throttle::tell(shared.mailbox, queue.newest);
     if (comb_mixes.full() || queue.oldest >= p.tokens) comb_mixes.write();
   }
 }

@@ -17,20 +17,20 @@ SENNIT_DEVICE Shared& shared_memory() {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     mhc_backward_sm90_sums(const __grid_constant__ Arguments a) {
-  const Strand strand(a, SumsShared::kTiles * kTileTokens);
-  SumsPass pass(a, strand, shared_memory<SumsShared>());
-  strand.run<SumsShared::kStages>(pass);
+  const WorkUnit unit(a, SumsShared::kTiles * kTileTokens);
+  SumsPass pass(a, unit, shared_memory<SumsShared>());
+  unit.run<SumsShared::kStages>(pass);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     mhc_backward_sm90_rows(const __grid_constant__ Arguments a) {
-  const Strand strand(a, kTileTokens);
+  const WorkUnit unit(a, kTileTokens);
   if (a.gradients.call.fn == nullptr) {
-    RowsPass<false> pass(a, strand, shared_memory<RowsShared>());
-    return strand.run<RowsShared::kStages>(pass);
+    RowsPass<false> pass(a, unit, shared_memory<RowsShared>());
+    return unit.run<RowsShared::kStages>(pass);
   }
-  RowsPass<true> pass(a, strand, shared_memory<RowsShared>());
-  strand.run<RowsShared::kStages>(pass);
+  RowsPass<true> pass(a, unit, shared_memory<RowsShared>());
+  unit.run<RowsShared::kStages>(pass);
   if (a.gradients.fn != nullptr) pass.store_fn();
   if (a.gradients.norm_weight != nullptr) pass.store_norm_weight();
 }

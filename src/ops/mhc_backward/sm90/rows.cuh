@@ -13,17 +13,17 @@ namespace sennit::mhc::backward {
 template <bool kCollapses>
 class RowsPass {
  public:
-  SENNIT_DEVICE RowsPass(const Arguments& a, const Strand& strand, RowsShared& shared)
-      : a_(a), g_(a.gradients), p_(a.gradients.call), strand_(strand), shared_(shared) {}
+  SENNIT_DEVICE RowsPass(const Arguments& a, const WorkUnit& unit, RowsShared& shared)
+      : a_(a), g_(a.gradients), p_(a.gradients.call), unit_(unit), shared_(shared) {}
 
   SENNIT_DEVICE void load(int step, int index) {
     RowsShared::Stage& stage = shared_.stages[index];
-    const int token = strand_.copied_token(step);
+    const int token = unit_.copied_token(step);
     const gpu::CachePolicy policy = gpu::evict_normal();  // evict-first is 2 to 4% slower here
-    strand_.load_rows<kStreams>(stage.inputs, p_.residual, token, policy);
-    strand_.load_rows<1>(stage.inputs + kStreams, p_.x, token, policy);
-    strand_.load_rows<kStreams>(stage.upstream, g_.new_residual, token, policy);
-    if (kCollapses) strand_.load_rows<1>(stage.upstream + kStreams, g_.y, token, policy);
+    unit_.load_rows<kStreams>(stage.inputs, p_.residual, token, policy);
+    unit_.load_rows<1>(stage.inputs + kStreams, p_.x, token, policy);
+    unit_.load_rows<kStreams>(stage.upstream, g_.new_residual, token, policy);
+    if (kCollapses) unit_.load_rows<1>(stage.upstream + kStreams, g_.y, token, policy);
     load_coefficients(token, stage.tokens[threadIdx.x / gpu::kLanes]);
   }
 
@@ -33,13 +33,13 @@ class RowsPass {
     if (p_.source != Source::kMix) set_copying_mixes();
     if (kCollapses) load_fn();
     float* own = shared_.norm_weight + own_column();
-    if (own_row() == 0) store_floats(own, load_norm_weight(p_, strand_.column()));
+    if (own_row() == 0) store_floats(own, load_norm_weight(p_, unit_.column()));
     return reinterpret_cast<const Quad*>(own);
   }
 
   SENNIT_DEVICE void compute(const Quad* norm_weight, int step, int index) {
     const RowsShared::Stage& stage = shared_.stages[index];
-    const int token = strand_.first_token(step) + own_row();
+    const int token = unit_.first_token(step) + own_row();
     Words inputs[kStreams + 1];
     Quad mixes[kStreams + 1];
     SENNIT_UNROLL
@@ -69,9 +69,9 @@ class RowsPass {
   SENNIT_DEVICE void flush(int step) {
     const int slot = static_cast<int>(threadIdx.x / (kStreams + 1));
     const int i = static_cast<int>(threadIdx.x % (kStreams + 1));
-    const int token = strand_.first_token(step) + slot;
+    const int token = unit_.first_token(step) + slot;
     if (slot >= kTileTokens || token >= p_.tokens || !g_.wants_mixes()) return;
-    const int64_t part = int64_t{strand_.slice()} * p_.tokens + token;
+    const int64_t part = int64_t{unit_.slice()} * p_.tokens + token;
     Quad* to = i == kStreams ? reinterpret_cast<Quad*>(a_.post_parts) + part
                              : reinterpret_cast<Quad*>(a_.comb_parts) + part * kStreams + i;
     *to = add_up_warps<decltype(shared_.warp_dots[0][0])>(shared_.warp_dots[step % 2][0][slot][i]);
@@ -93,7 +93,7 @@ class RowsPass {
         values[2 * pair + 1] = odd ? two[1] : other;
       }
       const int output = own_output(band) + own_row() % 2;
-      const int row = (strand_.group() * p_.outputs + output) * kStreams + j;
+      const int row = (unit_.group() * p_.outputs + output) * kStreams + j;
       if (output < p_.outputs) store_floats(a_.fn_parts + row * p_.hidden + operand_column(), values);
     }
   }
@@ -103,8 +103,7 @@ class RowsPass {
     for (int i = 0; i < 3 * kVector; ++i) {
       norm_sums_[i % kVector] += gpu::from_lane(norm_sums_[i % kVector], gpu::lane() ^ (4 << i / kVector));
     }
-    if (own_row() == 0)
-      store_floats(a_.norm_parts + strand_.group() * p_.hidden + strand_.column(), norm_sums_);
+    if (own_row() == 0) store_floats(a_.norm_parts + unit_.group() * p_.hidden + unit_.column(), norm_sums_);
   }
 
  private:
@@ -114,7 +113,7 @@ class RowsPass {
   // eight columns from here.
   SENNIT_DEVICE static int own_output(int band) { return band * 8 + gpu::lane() % 4 * 2; }
   SENNIT_DEVICE int operand_column() const {
-    return strand_.column() + (own_row() / 2 - gpu::lane() % 4) * kVector;
+    return unit_.column() + (own_row() / 2 - gpu::lane() % 4) * kVector;
   }
 
   SENNIT_DEVICE Words& own_fn(int pair, int band) const {
@@ -236,7 +235,7 @@ class RowsPass {
         sums[j % kVector] =
             fmaf(mixes[i][j / kVector], gradient[j / kVector][j % kVector], sums[j % kVector]);
       }
-      gpu::store(tensor + (i < kStreams ? token * kStreams + i : token) * p_.hidden + strand_.column(),
+      gpu::store(tensor + (i < kStreams ? token * kStreams + i : token) * p_.hidden + unit_.column(),
                  packed(sums));
     }
   }
@@ -263,7 +262,7 @@ class RowsPass {
   const Arguments& a_;
   const Gradients& g_;
   const Params& p_;
-  const Strand& strand_;
+  const WorkUnit& unit_;
   RowsShared& shared_;
   gpu::Vector<float, kVector> norm_sums_{};
   float fn_sums_[4][kStreams / 2][kBands][4]{};  // by pair of columns and of streams

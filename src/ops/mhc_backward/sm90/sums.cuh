@@ -12,22 +12,22 @@ class SumsPass {
     NormWeight norm;
   };
 
-  SENNIT_DEVICE SumsPass(const Arguments& a, const Strand& strand, SumsShared& shared)
-      : a_(a), p_(a.gradients.call), strand_(strand), shared_(shared) {}
+  SENNIT_DEVICE SumsPass(const Arguments& a, const WorkUnit& unit, SumsShared& shared)
+      : a_(a), p_(a.gradients.call), unit_(unit), shared_(shared) {}
 
   // R must not push grad_y and the sums out of L2, since later launches read those.
   SENNIT_DEVICE void load(int step, int stage) {
     SENNIT_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
-      const int token = strand_.copied_token(step, tile);
+      const int token = unit_.copied_token(step, tile);
       TileRow* rows = shared_.stages[stage][tile];
-      strand_.load_rows<kStreams>(rows, p_.rows(), token, gpu::evict_first());
-      strand_.load_rows<1>(rows + kStreams, a_.gradients.y, token, gpu::evict_normal());
+      unit_.load_rows<kStreams>(rows, p_.rows(), token, gpu::evict_first());
+      unit_.load_rows<1>(rows + kStreams, a_.gradients.y, token, gpu::evict_normal());
     }
   }
 
   SENNIT_DEVICE Weights load_weights() const {
-    return {{p_, strand_.slice()}, load_norm_weight(p_, strand_.column())};
+    return {{p_, unit_.slice()}, load_norm_weight(p_, unit_.column())};
   }
 
   // The tiles are read before any is stored, which lets their products overlap.
@@ -55,12 +55,12 @@ class SumsPass {
   SENNIT_DEVICE void flush(int step) {
     const int slot = static_cast<int>(threadIdx.x / kQuads);
     const int quad = static_cast<int>(threadIdx.x % kQuads);
-    const int token = strand_.first_token(step) + slot;
+    const int token = unit_.first_token(step) + slot;
     if (slot >= kTiles * kTileTokens || token >= p_.tokens) return;
     const SumsShared::WarpSums& first = shared_.warp_sums[step % 2][slot / kTileTokens][0];
     const float* from = quad < kProductQuads ? &first.forward.products[slot % kTileTokens][quad * 4]
                                              : &first.rest[slot % kTileTokens][(quad - kProductQuads) * 4];
-    static_cast<Quad*>(a_.sums)[(int64_t{strand_.slice()} * p_.tokens + token) * kQuads + quad] =
+    static_cast<Quad*>(a_.sums)[(int64_t{unit_.slice()} * p_.tokens + token) * kQuads + quad] =
         add_up_warps<SumsShared::WarpSums>(from);
   }
 
@@ -99,7 +99,7 @@ class SumsPass {
 
   const Arguments& a_;
   const Params& p_;
-  const Strand& strand_;
+  const WorkUnit& unit_;
   SumsShared& shared_;
 };
 

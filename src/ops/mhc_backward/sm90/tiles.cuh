@@ -14,9 +14,9 @@ using sm90::own_row;
 using sm90::Quad;
 
 // A block's work: one slice of every groups-th run of tokens, a run a step.
-class Strand {
+class WorkUnit {
  public:
-  SENNIT_DEVICE Strand(const Arguments& a, int step_tokens)
+  SENNIT_DEVICE WorkUnit(const Arguments& a, int step_tokens)
       : p_(a.gradients.call),
         slice_(static_cast<int>(blockIdx.x % a.slices)),
         group_(static_cast<int>(blockIdx.x / a.slices)),

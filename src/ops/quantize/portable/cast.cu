@@ -8,6 +8,7 @@
 // adds programmatic dependent launch.
 #include "gpu/fp8.cuh"
 #include "gpu/memory.cuh"
+#include "gpu/pdl.cuh"
 #include "gpu/ragged.cuh"
 #include "ops/quantize/portable/params.h"
 #ifdef SENNIT_HOPPER
@@ -190,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kRagged ? 1 : 8 / sizeof(
     SENNIT_NAME(const Arguments a) {
   using T = gpu::SENNIT_TYPE;
 #ifdef SENNIT_HOPPER
-  gpu::await_previous_kernel();
+  gpu::pdl_sync();
 #endif
   switch (a.call.block) {
     case Block::kTensor:

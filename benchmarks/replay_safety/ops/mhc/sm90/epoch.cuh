@@ -1,5 +1,5 @@
 // Takes the place of the boundary's Epoch, to measure what that costs. It never touches the State: every
-// launch has the same tag, and no strand is claimed. So it hangs unless all blocks are resident, and draws
+// launch has the same tag, and no work unit is claimed. So it hangs unless all blocks are resident, and draws
 // no tokens, which limits it to one for each block.
 #pragma once
 
@@ -14,8 +14,8 @@ class Epoch {
 
   SENNIT_DEVICE void learn() {}
   [[nodiscard]] SENNIT_DEVICE uint64_t tag() const { return 0x9E3779B97F4A7C15; }
-  [[nodiscard]] SENNIT_DEVICE bool claim(uint32_t /*strand*/) const { return true; }
-  [[nodiscard]] SENNIT_DEVICE uint32_t find_unclaimed() const { return a_.strands(); }
+  [[nodiscard]] SENNIT_DEVICE bool claim(uint32_t /*unit*/) const { return true; }
+  [[nodiscard]] SENNIT_DEVICE uint32_t find_unclaimed() const { return a_.work_units(); }
   [[nodiscard]] SENNIT_DEVICE uint32_t draw_token() const { return a_.call.tokens; }
   SENNIT_DEVICE void prepare_next() const {}
 

@@ -1,4 +1,4 @@
-// The Hopper boundary's writers: steps 1, 5 and 6 for one whole token at a time.
+// The Hopper boundary's epilogue warps: steps 1, 5 and 6 for one whole token at a time.
 #pragma once
 
 #include "ops/mhc/sm90/output.cuh"
@@ -8,25 +8,25 @@ namespace sennit::mhc::sm90 {
 
 // A warp owns every sixth slice and a lane eight of its columns, so a thread's part of a slot is private.
 template <Source kSource>
-class Writer {
+class Epilogue {
  public:
-  SENNIT_DEVICE Writer(const Arguments& a, Shared& shared, int warp)
+  SENNIT_DEVICE Epilogue(const Arguments& a, Shared& shared, int warp)
       : a_(a), p_(a.call), plan_(a.plan), shared_(shared), warp_(warp) {}
 
-  // Every token's sums hang on the slowest strand, so the block's projectors go first: their weights are
+  // Every token's sums hang on the slowest work unit, so the block's consumers go first: their weights are
   // loaded before its token is, and in a small batch their first tiles get the SM to themselves.
   template <class Input>
   SENNIT_DEVICE void run(Input& input) {
     Barriers& barriers = shared_.barriers;
     TokenQueue queue(plan_);
-    if (!has_own_strand(a_)) start_loading(queue.oldest, 0, p_.norm_weight != nullptr);
-    input.before_writing();
+    if (!has_own_unit(a_)) start_loading(queue.oldest, 0, p_.norm_weight != nullptr);
+    input.before_epilogue();
     if (queue.oldest >= p_.tokens) return;
-    if (has_own_strand(a_)) {
+    if (has_own_unit(a_)) {
       gpu::barrier_wait(barriers.fn_loaded, 0);
       start_loading(queue.oldest, 0, p_.norm_weight != nullptr);
     }
-    if (has_own_strand(a_) && plan_.slots == 1) gpu::barrier_wait(barriers.head_start_over, 0);
+    if (has_own_unit(a_) && plan_.slots == 1) gpu::barrier_wait(barriers.head_start_over, 0);
 
     for (uint32_t turn = 0; queue.oldest < p_.tokens; ++turn) {
       const uint32_t slot = turn & (plan_.slots - 1);
@@ -43,7 +43,7 @@ class Writer {
       norm_is_wide() ? write_y<true>() : write_y<false>();
 
       if (queue.ends(a_)) return;
-      if (queue.draws(a_)) gpu::fence_for_copy_engine();  // which fills the slot next
+      if (queue.draws(a_)) gpu::fence_for_tma();  // which fills the slot next
       token_ready(shared_).sync();
       queue.advance(plan_, shared_.mailbox.next_token[turn % 2]);
       start_loading(queue.newest, slot, false);
@@ -69,7 +69,7 @@ class Writer {
   }
 
   SENNIT_DEVICE void start_loading(uint32_t token, uint32_t slot, bool with_norm_weight) const {
-    if (warp_ != kWriterWarps - 1 || token >= p_.tokens || !gpu::elect_one()) return;
+    if (warp_ != kEpilogueWarps - 1 || token >= p_.tokens || !gpu::elect_one()) return;
     uint64_t& barrier = shared_.barriers.token_loaded[slot];
     auto& mixes = shared_.mixes[slot];
     const uint32_t bytes = pitch() * sizeof(Words);
@@ -100,21 +100,21 @@ class Writer {
     int slice = warp_;
     const auto write = [&](auto load) {
       const Words x = input.complete({token_, column(slice)}, load(kStreams));
-      input.request({token_, column(slice + kWriterWarps)});
+      input.request({token_, column(slice + kEpilogueWarps)});
       make_rows<kSource>([&](int row) { return row == kStreams ? x : load(row); },
                          [&](int row) { return mixes[row]; }, rows);
       SENNIT_UNROLL
       for (int j = 0; j < kStreams; ++j) gpu::store(to + static_cast<uint32_t>(j * p_.hidden), rows[j]);
-      to += kWriterWarps * kSliceWidth;
+      to += kEpilogueWarps * kSliceWidth;
     };
     SENNIT_NO_UNROLL
-    for (; slice < plan_.cached_slices; slice += kWriterWarps) {
+    for (; slice < plan_.cached_slices; slice += kEpilogueWarps) {
       write([&](int row) { return cached(slice, row); });
       SENNIT_UNROLL
       for (int j = 0; j < kStreams; ++j) cached(slice, j) = rows[j];
     }
     SENNIT_NO_UNROLL
-    for (; slice < plan_.slices; slice += kWriterWarps)
+    for (; slice < plan_.slices; slice += kEpilogueWarps)
       write([&](int row) {
         return gpu::load_l2(input_row(p_, token_, row) + column(slice), gpu::evict_normal());
       });
@@ -152,13 +152,13 @@ class Writer {
     };
     int slice = warp_;
     SENNIT_NO_UNROLL
-    for (; slice < plan_.cached_slices; slice += kWriterWarps) {
+    for (; slice < plan_.cached_slices; slice += kEpilogueWarps) {
       const Words u = collapse([&](int j) { return cached(slice, j); });
       cached(slice, kStreams) = u;
       add_squares(u);
     }
     SENNIT_NO_UNROLL
-    for (; slice < plan_.slices; slice += kWriterWarps) add_squares(collapse_uncached(slice));
+    for (; slice < plan_.slices; slice += kEpilogueWarps) add_squares(collapse_uncached(slice));
     return squares[0] + squares[1];
   }
 
@@ -187,7 +187,7 @@ class Writer {
   template <bool kWide, Quant kQuant>
   SENNIT_DEVICE void write_y() const {
     RowOfY<kQuant> row(p_, token_, column(warp_));
-    writer_barrier().sync();
+    epilogue_barrier().sync();
     float squares = 0;
     SENNIT_UNROLL
     for (const float part : shared_.mailbox.warp_squares) squares += part;
@@ -200,13 +200,13 @@ class Writer {
     int slice = warp_;
     if constexpr (kQuant != Quant::kNone) {  // a cast is one long chain, so two run side by side
       SENNIT_NO_UNROLL
-      for (; slice + kWriterWarps < plan_.cached_slices; slice += 2 * kWriterWarps)
-        row.write({cached_y(slice), cached_y(slice + kWriterWarps)});
+      for (; slice + kEpilogueWarps < plan_.cached_slices; slice += 2 * kEpilogueWarps)
+        row.write({cached_y(slice), cached_y(slice + kEpilogueWarps)});
     }
     SENNIT_NO_UNROLL
-    for (; slice < plan_.cached_slices; slice += kWriterWarps) row.write({cached_y(slice)});
+    for (; slice < plan_.cached_slices; slice += kEpilogueWarps) row.write({cached_y(slice)});
     SENNIT_NO_UNROLL
-    for (; slice < plan_.slices; slice += kWriterWarps)
+    for (; slice < plan_.slices; slice += kEpilogueWarps)
       row.write({normalize<kWide>(collapse_uncached(slice), factor, static_cast<const Words*>(p_.norm_weight),
                                   slice)});
   }

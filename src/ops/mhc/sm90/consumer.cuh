@@ -1,6 +1,7 @@
-// The Hopper boundary's projectors: they take each tile that the porter brings through step 1 and onto fn.
+// The Hopper boundary's consumers: they take each tile that the producer brings through step 1 and onto fn.
 #pragma once
 
+#include "gpu/pdl.cuh"
 #include "ops/mhc/sm90/projection.cuh"
 #include "ops/mhc/sm90/scheduler.cuh"
 
@@ -21,20 +22,20 @@ SENNIT_DEVICE void staged_rows(const Stage& stage, Input& input, OwnX own, Words
 }
 
 template <Source kSource, class Input>
-SENNIT_DEVICE void project_strands(const Arguments& a, Shared& shared, Input& input) {
+SENNIT_DEVICE void consume(const Arguments& a, Shared& shared, Input& input) {
   Barriers& barriers = shared.barriers;
   uint32_t stage = 0;
   uint32_t parities = 0;  // of the stages in bit 0, and of the sums in bit 1
-  const auto project = [&](const Strand& strand) {
-    const bool staged = strand.is_first() && a.plan.stages_fn != 0;
+  const auto project = [&](const WorkUnit& unit) {
+    const bool staged = unit.is_first() && a.plan.stages_fn != 0;
     Words* scratch = staged ? reinterpret_cast<Words*>(shared.stages() + a.plan.stages) : nullptr;
-    const Weights weights(a.call, strand.slice, scratch, [] { gpu::await_previous_kernel_only(); });
-    if (staged) gpu::fence_for_copy_engine();  // which fills the slots next
-    if (strand.is_first()) gpu::barrier_arrive(barriers.fn_loaded);
+    const Weights weights(a.call, unit.slice, scratch, [] { gpu::pdl_wait(); });
+    if (staged) gpu::fence_for_tma();  // which fills the slots next
+    if (unit.is_first()) gpu::barrier_arrive(barriers.fn_loaded);
 
     const uint32_t step = a.plan.groups * kTileTokens;
-    OwnX own{strand.first_tile * kTileTokens + own_row(),
-             static_cast<uint32_t>(strand.slice * kSliceWidth + own_column())};
+    OwnX own{unit.first_tile * kTileTokens + own_row(),
+             static_cast<uint32_t>(unit.slice * kSliceWidth + own_column())};
     SENNIT_NO_UNROLL
     for (bool more = true; more; own.token += step) {
       gpu::barrier_wait(barriers.tile_loaded[stage], parities & 1U);
@@ -50,7 +51,7 @@ SENNIT_DEVICE void project_strands(const Arguments& a, Shared& shared, Input& in
       if (stage == a.plan.stages) stage = 0;
     }
   };
-  for_each_strand(a, shared, [] {}, project);
+  for_each_unit(a, shared, [] {}, project);
 }
 
 }  // namespace sennit::mhc::sm90
