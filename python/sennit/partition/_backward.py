@@ -10,11 +10,11 @@ from torch import nn
 from torch.utils import _pytree
 
 from sennit.partition import _dynamo
-from sennit.partition._baton import Region
 from sennit.partition._handle import Handle
 from sennit.partition._recording import Recording
 from sennit.partition._report import Label
 from sennit.partition._split import Partition, expect_partition
+from sennit.partition._switching import Region
 
 # `module.compile()` keeps its result in the second, and calls that in place of the first.
 _ENTRIES = ("forward", "_compiled_call_impl")
@@ -29,7 +29,7 @@ def route_backward(
     """Runs on `partition` the backward of all that `module.forward` records from now on.
 
     Forward stays on the caller's stream. Where routes are nested, the innermost wins. `name` is for reports.
-    `retile` has matrix products tile for the partition's SMs, which is faster and may round differently.
+    `retile` has GEMMs tile for the partition's SMs, which is faster and may round differently.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module: expected a torch.nn.Module, got {type(module).__name__}")

@@ -1,7 +1,7 @@
-"""Tells PyTorch's matrix products how many SMs they have.
+"""Tells PyTorch's GEMMs how many SMs they have.
 
 cuBLAS and CUTLASS tile for the whole card whatever the stream. On 116 of an H100's 132 SMs that can leave a
-last wave of a few tiles, and a product then takes half as long again.
+last wave of a few tiles, and a GEMM then takes half as long again.
 """
 
 import ctypes
@@ -51,7 +51,7 @@ def sms_to_tile_for(partition: Partition) -> int:
 
 
 def tile_for(device: torch.device, sm_count: int) -> Callable[[], None] | None:
-    """Makes this thread's products tile for `sm_count` SMs. Any thread may call the result to undo it."""
+    """Makes this thread's GEMMs tile for `sm_count` SMs. Any thread may call the result to undo it."""
     if device.type != "cuda" or torch.version.cuda is None or sm_count == _sm_count(device):
         return None
     library, handle, before = _library(), _handle(device), ctypes.c_int()

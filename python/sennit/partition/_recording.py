@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from sennit.partition import _baton, _dynamo
-from sennit.partition._baton import REGION, Node, Region
+from sennit.partition import _dynamo, _switching
 from sennit.partition._dynamo import never_compiled
+from sennit.partition._switching import REGION, Node, Region
 
 _next_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 
@@ -41,7 +41,7 @@ class Recording(TorchFunctionMode):
     def __init__(self, region: Region) -> None:
         super().__init__()
         self.region = region
-        self.marker = _baton.Marker(region)
+        self.marker = _switching.Marker(region)
         self.device = region.partition.device
         self.outer = _thread.innermost
         self.first = self.seen = _next_number()
@@ -142,7 +142,7 @@ class Recording(TorchFunctionMode):
             node = nodes.pop()
             number = node._sequence_nr()
             if number >= end:
-                _baton.make_follow(node)  # accumulators have the highest number there is
+                _switching.make_follow(node)  # accumulators have the highest number there is
             elif number < self.first:
                 if self.outer is not None:
                     self.outer.claim(node, routed)

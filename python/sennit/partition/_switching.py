@@ -1,16 +1,16 @@
 """Runs marked autograd nodes on their partition.
 
 The engine runs a node on the stream of its forward, its *home*, and believes that the gradients are ready
-there. Hooks move the node to the partition's stream. They keep the engine's belief harmless by passing a
-baton: only one of the two streams is given work at a time, and it first waits for the other. So work runs in
-the order in which it was queued, as on one stream, and memory that the allocator reuses is no longer in use.
+there. Hooks move the node to the partition's stream. The engine's belief stays harmless because only one of
+the two streams is active at a time, and at each switch the new one waits for the old. So work runs in the
+order in which it was queued, as on one stream, and memory that the allocator reuses is no longer in use.
 
 The engine takes nodes by falling sequence number, and a region's numbers are consecutive. So once one of its
 nodes has a gradient waiting, nothing outside runs before it but gradient accumulators, which follow the
-baton, and nested regions, which take it. The partition can keep the baton until the region's edge.
+active stream, and nested regions, which switch it. The partition can stay active until the region's edge.
 
 Other threads may allocate on either stream meanwhile. So the allocator is told of each gradient that crosses,
-and saved tensors are kept until the baton is back. Telling it of those too would double the activations'
+and saved tensors are kept until the switch back. Telling it of those too would double the activations'
 memory whenever the host runs a step ahead.
 """
 
@@ -76,7 +76,7 @@ class Marker:
 
 
 def make_follow(node: Node) -> None:
-    """If `node` is a gradient accumulator, lets it run wherever the baton is."""
+    """If `node` is a gradient accumulator, lets it run on the active stream."""
     if type(node) is _Accumulator and _FOLLOWS not in node.metadata:
         before = node.register_prehook(_enter_accumulator)
         if len(before.hooks_dict_ref()) == 1:
@@ -85,17 +85,17 @@ def make_follow(node: Node) -> None:
             before.remove()
 
 
-class _Baton:
-    """One backward pass on one device."""
+class _StreamSwitch:
+    """The active stream of one backward pass on one device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.region: Region | None = None  # whose partition holds the baton
+        self.region: Region | None = None  # whose partition is active
         self.home = self.away = _streams.current(device)
         self.visited: dict[int, Any] = {}
         self.waiting: defaultdict[Region, set[int]] = defaultdict(set)
         self.kept: list[Tensor] = []
-        self.produced: dict[int, weakref.ref[Tensor]] = {}  # gradients, by id, since the baton was taken
+        self.produced: dict[int, weakref.ref[Tensor]] = {}  # gradients, by id, since the last switch
         self.sums = _SumsOnPartition(self)
         self.undo_tiling: Callable[[], None] | None = None
         self.visits = 0
@@ -104,8 +104,8 @@ class _Baton:
         # A capture admits no other thread's work, and could not reuse reserved memory until it ended.
         self.reserves = device.type == "cuda" and not _streams.is_capturing(device)
 
-    def take(self, region: Region, home: Any) -> None:
-        self.give_back()
+    def to_partition(self, region: Region, home: Any) -> None:
+        self.to_home()
         self.region, self.home, self.away = region, home, region.partition.stream
         self.visited[self.away.stream_id] = self.away
         self.wait_for_home()
@@ -116,7 +116,7 @@ class _Baton:
     def wait_for_home(self) -> None:
         _streams.wait(self.away, self.home)
 
-    def give_back(self) -> None:
+    def to_home(self) -> None:
         if self.region is not None:
             self.region = None
             if self.undo_tiling is not None:
@@ -151,7 +151,7 @@ class _Baton:
                     _streams.reserve((value,), self.away)
 
     def produce(self, values: Sequence[object]) -> None:
-        """Home may read those that are still alive when the baton is back."""
+        """Home may read those that are still alive at the switch back."""
         if self.reserves:
             for value in values:
                 if type(value) is Tensor:
@@ -160,33 +160,33 @@ class _Baton:
     @never_compiled
     def finish(self) -> None:
         """The engine calls this last, on the stream of backward's caller, which may be no node's home."""
-        self.give_back()
+        self.to_home()
         for stream in self.visited.values():
             _streams.wait(_streams.current(self.device), stream)
 
     def __del__(self) -> None:
-        self.give_back()  # a failed backward drops its callbacks
+        self.to_home()  # a failed backward drops its callbacks
 
 
 class _Visit:
-    """Gives the baton back if a node raises, or is skipped because only its incoming gradient was wanted.
+    """Switches back if a node raises, or is skipped because only its incoming gradient was wanted.
 
     No hook runs in either case, but the engine drops its thread's state after each node, and this with it.
     """
 
-    __slots__ = ("baton", "number", "thread")
+    __slots__ = ("number", "switch", "thread")
 
-    def __init__(self, baton: _Baton) -> None:
-        self.baton, self.number, self.thread = baton, baton.visits, threading.get_ident()
+    def __init__(self, switch: _StreamSwitch) -> None:
+        self.switch, self.number, self.thread = switch, switch.visits, threading.get_ident()
 
     @never_compiled
     def __del__(self) -> None:
-        baton = self.baton
-        if baton.node is not None and baton.visits == self.number:
-            baton.node = None
-            baton.give_back()
-            if baton.device.type == "cpu" and self.thread == threading.get_ident():
-                _streams.activate(baton.home)
+        switch = self.switch
+        if switch.node is not None and switch.visits == self.number:
+            switch.node = None
+            switch.to_home()
+            if switch.device.type == "cpu" and self.thread == threading.get_ident():
+                _streams.activate(switch.home)
 
 
 def _keep_for_this_node(value: object) -> None:
@@ -199,26 +199,28 @@ def _keep_for_this_node(value: object) -> None:
 class _SumsOnPartition(TorchDispatchMode):
     """Moves the sums that the engine makes, after a node, of gradients for a tensor that was used twice."""
 
-    def __init__(self, baton: _Baton) -> None:
+    def __init__(self, switch: _StreamSwitch) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.baton = weakref.proxy(baton)
+        self.switch = weakref.proxy(switch)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        baton, here = self.baton, _streams.current(self.baton.device)
+        switch, here = self.switch, _streams.current(self.switch.device)
         # The engine has made the current stream wait for the earlier gradient, wherever that came from.
-        _streams.wait(baton.away, here)
-        baton.receive(args)
-        _streams.activate(baton.away)
+        _streams.wait(switch.away, here)
+        switch.receive(args)
+        _streams.activate(switch.away)
         try:
             total = func(*args, **(kwargs or {}))
         finally:
             _streams.activate(here)
-        baton.produce((total,))
+        switch.produce((total,))
         return total
 
 
 # By backward pass and device. The engine owns them, through their callbacks.
-_batons: weakref.WeakValueDictionary[tuple[int, torch.device], _Baton] = weakref.WeakValueDictionary()
+_switches: weakref.WeakValueDictionary[tuple[int, torch.device], _StreamSwitch] = (
+    weakref.WeakValueDictionary()
+)
 
 
 @never_compiled
@@ -232,42 +234,42 @@ def _enter(region: Region, gradient: Tensor | None) -> None:
         if gradient.is_cpu:
             return
         raise ValueError(f"partition: expected one of {gradient.device}, got {region.partition}")
-    baton = _batons.get((_backward_pass(), device))
-    if baton is None:
-        baton = _batons[_backward_pass(), device] = _Baton(device)
-        torch.autograd.Variable._execution_engine.queue_callback(baton.finish)
+    switch = _switches.get((_backward_pass(), device))
+    if switch is None:
+        switch = _switches[_backward_pass(), device] = _StreamSwitch(device)
+        torch.autograd.Variable._execution_engine.queue_callback(switch.finish)
     if torch.is_grad_enabled():  # this thread is recording a double backward, which will lead into the region
         region.ordered = False
 
     number, home = node._sequence_nr(), _streams.current(device)
-    if baton.region is not region or baton.home.stream_id != home.stream_id:
-        baton.take(region, home)
+    if switch.region is not region or switch.home.stream_id != home.stream_id:
+        switch.to_partition(region, home)
     elif number in region.exposed:
-        baton.wait_for_home()
-    baton.waiting[region].discard(number)
-    if baton.reserves:
-        baton.kept += _saved_tensors(node)
-        baton.receive((gradient,))  # now, since a hook may replace it
-    baton.begin_node(node)
+        switch.wait_for_home()
+    switch.waiting[region].discard(number)
+    if switch.reserves:
+        switch.kept += _saved_tensors(node)
+        switch.receive((gradient,))  # now, since a hook may replace it
+    switch.begin_node(node)
 
 
 @never_compiled
 def _leave(region: Region, results: Gradients, gradients: Gradients) -> None:
-    baton = _batons.get((_backward_pass(), region.partition.device))
-    if baton is None or baton.node is None or baton.node is not _current_node():
+    switch = _switches.get((_backward_pass(), region.partition.device))
+    if switch is None or switch.node is None or switch.node is not _current_node():
         return
     if len(gradients) > 1:
-        baton.receive(gradients[1:])
-    baton.produce(results)
-    if baton.span is not None:
-        baton.span.count += 1
-    waiting = baton.waiting[region]
-    if _stays_inside(baton.node, region, waiting) and waiting and region.ordered:
-        baton.end_node()
-        torch._C._push_on_torch_dispatch_stack(baton.sums)  # until the engine drops this node's state
+        switch.receive(gradients[1:])
+    switch.produce(results)
+    if switch.span is not None:
+        switch.span.count += 1
+    waiting = switch.waiting[region]
+    if _stays_inside(switch.node, region, waiting) and waiting and region.ordered:
+        switch.end_node()
+        torch._C._push_on_torch_dispatch_stack(switch.sums)  # until the engine drops this node's state
     else:
-        baton.give_back()
-        baton.end_node()
+        switch.to_home()
+        switch.end_node()
 
 
 def _stays_inside(node: Node, region: Region, waiting: set[int]) -> bool:
@@ -294,26 +296,26 @@ def _enter_accumulator(_: Gradients) -> None:
     node = _current_node()
     if node is None or _FOLLOWS not in node.metadata:
         return
-    baton = _batons.get((_backward_pass(), node.variable.device))
-    if baton is None:  # no longer routed, but DDP keeps its accumulators
+    switch = _switches.get((_backward_pass(), node.variable.device))
+    if switch is None:  # no longer routed, but DDP keeps its accumulators
         for handle in node.metadata.pop(_FOLLOWS):
             handle.remove()
-    elif baton.region is not None:
-        home = _streams.current(baton.device)
-        if home.stream_id == baton.home.stream_id:
-            baton.begin_node(node)
+    elif switch.region is not None:
+        home = _streams.current(switch.device)
+        if home.stream_id == switch.home.stream_id:
+            switch.begin_node(node)
         else:
-            _streams.wait(home, baton.away)
-            baton.give_back()
+            _streams.wait(home, switch.away)
+            switch.to_home()
 
 
 @never_compiled
 def _leave_accumulator(_: Gradients, gradients: Gradients) -> None:
     node = _current_node()
-    baton = _batons.get((_backward_pass(), node.variable.device)) if type(node) is _Accumulator else None
-    if baton is not None and baton.node is not None:
-        baton.produce((node.variable.grad,))
-        baton.end_node()
+    switch = _switches.get((_backward_pass(), node.variable.device)) if type(node) is _Accumulator else None
+    if switch is not None and switch.node is not None:
+        switch.produce((node.variable.grad,))
+        switch.end_node()
 
 
 @functools.cache
