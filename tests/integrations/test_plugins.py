@@ -14,13 +14,14 @@ import sennit
 from sennit.integrations import _plugins
 from sennit.integrations._import_hook import after_import
 
-from .engines import file_of, hollow, wheel_of
+from .engines import file_of, partly_imported, wheel_of
 
-ENGINES = pytest.mark.parametrize("engine", ["vllm", "sglang"])
+PLUGINS = {engine: _plugins.plugin_for(engine) for engine in ("vllm", "sglang")}
+ENGINES = pytest.mark.parametrize("engine", list(PLUGINS))
 FUNCTIONS = [
     (engine, module, name)
-    for engine, modules in _plugins.TARGETS.items()
-    for module, names in modules.items()
+    for engine, plugin in PLUGINS.items()
+    for module, names in plugin.targets.items()
     for name in names
 ]
 
@@ -28,7 +29,9 @@ FUNCTIONS = [
 def test_ci_downloads_the_releases_that_are_served():
     """Or else the tests that read them would skip."""
     pins = Path(__file__).with_name("engines.txt").read_text().splitlines()[1:]
-    assert dict(pin.split("==") for pin in pins) == _plugins.SERVED_VERSIONS
+    assert dict(pin.split("==") for pin in pins) == {
+        engine: plugin.version for engine, plugin in PLUGINS.items()
+    }
 
 
 @ENGINES
@@ -77,8 +80,8 @@ def test_a_misspelt_setting_is_an_error(engine, monkeypatch):
 
 def later_release(engine, folder, old="", new=""):
     """The files that the plugin reads, as version 99, with one edit."""
-    modules = set(_plugins.TARGETS[engine])
-    return hollow(engine, modules, folder, version="99", edit=lambda text: text.replace(old, new))
+    modules = set(_plugins.plugin_for(engine).targets)
+    return partly_imported(engine, modules, folder, version="99", edit=lambda text: text.replace(old, new))
 
 
 @ENGINES

@@ -7,20 +7,20 @@ from unittest import mock
 import pytest
 import torch
 
-from sennit.bench.hollow import Holder
+from sennit.bench.mhc.peers.partial_import import Holder
 from sennit.integrations import _plugins
 from sennit.integrations import sglang as ours
 
 from . import calls
 from .calls import MODEL_NUMBERS, check, norm, small_case, update, weights
-from .engines import hollow, needs_entry_point, situations, switched_on
+from .engines import needs_entry_point, partly_imported, situations, switched_on
 
 KERNELS = "sglang.kernels.ops.layernorm.mhc"
 V4 = "sglang.srt.models.deepseek_v4"
 V4_STEPS = "sglang.srt.models.deepseek_v4_mhc"
 V4_FUSION = "sglang.srt.models.deepseek_common.amd.deepseek_v4_fused_mhc"  # NVIDIA's path is there too
 LOADER = ("sglang.srt.environ", "sglang.srt.plugins", "sglang.srt.plugins.hook_registry")
-REAL = {*LOADER, *_plugins.TARGETS["sglang"], V4, V4_STEPS, V4_FUSION}
+REAL = {*LOADER, *_plugins.plugin_for("sglang").targets, V4, V4_STEPS, V4_FUSION}
 
 
 @pytest.fixture(scope="module", params=situations("sglang"))
@@ -29,7 +29,7 @@ def load(request, tmp_path_factory):
     needs_entry_point("sglang.srt.plugins")
     pytest.importorskip("triton")
     folder = tmp_path_factory.mktemp("sglang")
-    with switched_on() if request.param == "installed" else hollow("sglang", REAL, folder):
+    with switched_on() if request.param == "installed" else partly_imported("sglang", REAL, folder):
         if request.param == "models first":
             for name in (V4, KERNELS):
                 importlib.import_module(name)

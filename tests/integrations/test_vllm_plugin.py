@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from mhc import reference
-from sennit.bench.hollow import Holder
+from sennit.bench.mhc.peers.partial_import import Holder
 from sennit.integrations import vllm as ours
 
 from . import calls
 from .calls import MODEL_NUMBERS, check, norm, small_case, update, weights
-from .engines import hollow, needs_entry_point, situations, switched_on
+from .engines import needs_entry_point, partly_imported, situations, switched_on
 
 KERNELS = "vllm.model_executor.kernels.mhc.tilelang"
 TORCH_VERSIONS = "vllm.model_executor.kernels.mhc.torch"
@@ -43,7 +43,7 @@ def load(request, tmp_path_factory):
     # vLLM registers a type as it is imported, which PyTorch allows only once in a process.
     registries = dict.fromkeys(["register_opaque_type", "register_custom_class"], mock.DEFAULT)
     with (
-        hollow("vllm", REAL, tmp_path_factory.mktemp("vllm")),
+        partly_imported("vllm", REAL, tmp_path_factory.mktemp("vllm")),
         mock.patch.multiple("torch._library.opaque_object", create=True, **registries),
     ):
         importlib.import_module("vllm.platforms").current_platform = Holder(dispatch_key="CUDA")

@@ -14,8 +14,8 @@ import inspect
 import logging
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -23,32 +23,22 @@ from sennit.integrations._import_hook import after_import
 
 SETTING = "SENNIT_PLUGINS"
 
-SERVED_VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
-
-# Each name is also that of its replacement, in sennit.integrations.vllm or sglang.
-TARGETS: dict[str, dict[str, tuple[str, ...]]] = {
-    "vllm": {
-        "vllm.model_executor.kernels.mhc.tilelang": (
-            "hc_head_fused_kernel_tilelang",
-            "mhc_fused_post_pre_delayed_tilelang",
-            "mhc_fused_post_pre_tilelang",
-            "mhc_fused_post_pre_tilelang_reuse_residual",
-            "mhc_post_tilelang",
-            "mhc_pre_broadcast_tilelang",
-            "mhc_pre_delayed_tilelang",
-            "mhc_pre_tilelang",
-        ),
-    },
-    "sglang": {
-        "sglang.kernels.ops.layernorm.mhc": ("mhc_fused_post_pre", "mhc_post", "mhc_pre"),
-        "sglang.kernels.ops.layernorm.mhc_head": ("fused_hc_head",),
-        "sglang.kernels.ops.layernorm.mhc_mega": ("mhc_mega_boundary",),
-    },
-}
-
 Functions = Mapping[str, Callable[..., object]]
 
-_libraries: list[object] = []  # a torch library that is collected takes its kernels with it
+
+@dataclass(frozen=True)
+class Plugin:
+    """What is replaced in one engine."""
+
+    version: str  # the release that is served
+    targets: Mapping[str, tuple[str, ...]]  # by module; each name is also that of its replacement
+    after_rebinding: Callable[[Functions], None] = lambda _: None
+
+
+def plugin_for(engine: str) -> Plugin:
+    """It loads PyTorch."""
+    plugin: Plugin = importlib.import_module(f"sennit.integrations.{engine}._plugin").PLUGIN
+    return plugin
 
 
 def load_vllm() -> None:
@@ -70,11 +60,11 @@ def _switched_on() -> bool:
 
 @functools.cache  # an engine may load its plugins more than once
 def _install(engine: str) -> None:
-    ours = importlib.import_module(f"sennit.integrations.{engine}")
+    ours, plugin = importlib.import_module(f"sennit.integrations.{engine}"), plugin_for(engine)
     modules = {
-        module: {name: getattr(ours, name) for name in names} for module, names in TARGETS[engine].items()
+        module: {name: getattr(ours, name) for name in names} for module, names in plugin.targets.items()
     }
-    version, served = _version(engine), SERVED_VERSIONS[engine]
+    version, served = _version(engine), plugin.version
     differences = [line for module, functions in modules.items() for line in _differences(module, functions)]
     if differences:
         raise RuntimeError(
@@ -137,20 +127,5 @@ def _rebind(engine: str, functions: Functions, module: ModuleType) -> None:
     for namespace in (vars(other) for other in (module, *others) if other is not None):
         values = list(namespace.items())
         namespace.update({name: new for name, value in values for old, new in replacements if value is old})
-    if engine == "vllm":
-        _override_vllm_ops(functions)
+    plugin_for(engine).after_rebinding(functions)
     _log(engine).info("Sennit serves %s in %s", ", ".join(functions), module.__name__)
-
-
-def _override_vllm_ops(functions: Functions) -> None:
-    """vLLM has made torch ops of most of its functions too, and its `CustomOp` layers call those."""
-    import torch
-
-    library = torch.library.Library("vllm", "IMPL")
-    _libraries.append(library)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, function in functions.items():
-            if hasattr(torch.ops.vllm, name):
-                for key in ("CPU", "CUDA"):
-                    library.impl(name, function, key, allow_override=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from sennit.integrations._transformers import modules
+from sennit.integrations.transformers import _modules
 
 Fused = Callable[..., Any]
 
@@ -43,7 +43,7 @@ def turn_off(module: nn.Module) -> None:
 
 
 def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
-    bound = [name for name in modules.SLOTS if modules.is_own_forward(module, vars(module).get(name))]
+    bound = [name for name in _modules.SLOTS if _modules.is_own_forward(module, vars(module).get(name))]
     module.__class__ = kind
     vars(module).update(dict.fromkeys(bound, types.MethodType(kind.forward, module)))
 

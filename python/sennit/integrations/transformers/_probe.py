@@ -1,4 +1,4 @@
-"""Checks that the installed transformers computes what `fused` does, on a miniature of the model."""
+"""Checks that the installed transformers computes what `_fused` does, on a miniature of the model."""
 
 import copy
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sennit.integrations._transformers import fused, modules
+from sennit.integrations.transformers import _fused, _modules
 
 _HIDDEN = 16
 _TOLERANCE = 1e-4
@@ -43,9 +43,9 @@ def _run(model: Any, layer: Any) -> tuple[Tensor, Tensor]:
 
     once = first(toy(streams))
     expected = [once, head(first(toy(once)))]
-    pending = first(fused.layer_forward(toy, streams, sennit_defer=True))
-    pending = first(fused.layer_forward(toy, pending, sennit_defer=True))
-    got = [first(fused.layer_forward(toy, streams)), fused.head_forward(head, pending)]
+    pending = first(_fused.layer_forward(toy, streams, sennit_defer=True))
+    pending = first(_fused.layer_forward(toy, pending, sennit_defer=True))
+    got = [first(_fused.layer_forward(toy, streams)), _fused.head_forward(head, pending)]
     return torch.cat([each.flatten() for each in expected]), torch.cat([each.flatten() for each in got])
 
 
@@ -57,8 +57,8 @@ def _miniature(layer: Any, config: Any) -> Any:
     toy.attn_hc, toy.ffn_hc = type(layer.attn_hc)(config), type(layer.ffn_hc)(config)
     for name in ("input_layernorm", "post_attention_layernorm"):
         norm = getattr(layer, name)
-        setattr(toy, name, type(norm)(_HIDDEN, _NORM_EPS) if modules.is_known(norm) else nn.Identity())
-    extras = (None,) * (modules.MODELING[kind.__module__] - 1)
+        setattr(toy, name, type(norm)(_HIDDEN, _NORM_EPS) if _modules.is_known(norm) else nn.Identity())
+    extras = (None,) * (_modules.MODELING[kind.__module__] - 1)
     toy.self_attn = lambda hidden_states, **_: (hidden_states.sin(), *extras)
     toy.mlp = lambda hidden_states, **_: hidden_states.cos()
     toy.block_type = "indexed_attention"
@@ -66,4 +66,4 @@ def _miniature(layer: Any, config: Any) -> Any:
 
 
 def _is_theirs(kind: type) -> bool:
-    return kind.__module__ in modules.MODELING
+    return kind.__module__ in _modules.MODELING

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sennit.integrations._transformers import fused, modules, probe, switch
+from sennit.integrations.transformers import _fused, _modules, _probe, _switch
 from sennit.mhc import _ops as mhc_ops
 
 __all__ = ["Patch", "patch"]
@@ -25,7 +25,7 @@ class Patch:
         self._modules: list[nn.Module] = []
         for stack in stacks:
             for module, function in _replacements(stack):
-                switch.turn_on(module, function)
+                _switch.turn_on(module, function)
                 self._modules.append(module)
 
     def remove(self) -> None:
@@ -33,7 +33,7 @@ class Patch:
         for hook in self._hooks:
             hook.remove()
         for module in self._modules:
-            switch.turn_off(module)
+            _switch.turn_off(module)
         self._hooks, self._modules = [], []
 
 
@@ -59,31 +59,31 @@ def patch(model: nn.Module) -> Patch:
     if reason is not None:
         raise ValueError(
             f"model: cannot serve {type(model).__name__}, because {reason}. Sennit serves transformers' "
-            f"{', '.join(name.split('.')[2] for name in modules.MODELING)}."
+            f"{', '.join(name.split('.')[2] for name in _modules.MODELING)}."
         )
     return Patch(stacks)
 
 
-def _replacements(stack: Any) -> Iterator[tuple[nn.Module, switch.Fused]]:
-    yield from ((layer, fused.layer_forward) for layer in stack.layers)
-    yield stack.hc_head, fused.head_forward
+def _replacements(stack: Any) -> Iterator[tuple[nn.Module, _switch.Fused]]:
+    yield from ((layer, _fused.layer_forward) for layer in stack.layers)
+    yield stack.hc_head, _fused.head_forward
 
 
 def _obstacles(stack: Any) -> Iterator[str]:
     """Only the first is of use: each check relies on those before it."""
     for module in (stack, stack.hc_head, *stack.layers):
-        if not modules.is_known(module):
+        if not _modules.is_known(module):
             yield f"the forward of its {type(module).__name__} is not one that Sennit knows"
     for module, _ in _replacements(stack):
-        if switch.is_on(module):
+        if _switch.is_on(module):
             yield "it is patched already"
         forward = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
-        if forward is not None and not modules.is_own_forward(module, forward):
+        if forward is not None and not _modules.is_own_forward(module, forward):
             yield f"the forward of its {type(module).__name__} has been replaced"
     for layer in stack.layers:
         for name in ("attn_hc", "ffn_hc"):
             connection = getattr(layer, name, None)
-            if not modules.is_known(connection):
+            if not _modules.is_known(connection):
                 yield f"the {name} of its {type(layer).__name__} is a {type(connection).__name__}"
     if not 1 <= stack.config.hc_mult <= mhc_ops._MOST_STREAMS:
         yield f"it has {stack.config.hc_mult} streams, and the most is {mhc_ops._MOST_STREAMS}"
@@ -91,19 +91,19 @@ def _obstacles(stack: Any) -> Iterator[str]:
         if weight.dtype not in _DTYPES:
             yield f"its hyper-connections are in {weight.dtype}"
     for layer in {type(layer): layer for layer in stack.layers}.values():
-        if mismatch := probe.mismatch(stack, layer):
+        if mismatch := _probe.mismatch(stack, layer):
             yield f"this release's {type(layer).__name__} does not compute what Sennit does ({mismatch})"
 
 
 def _offer_to_defer(stack: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     """The model hands its keywords on to each layer, so this holds for one call, in one thread."""
     asked = (kwargs.get("output_hidden_states"), stack.config.output_hidden_states)
-    if any(each is not None and each is not False for each in asked) or modules.all_are_hooked():
+    if any(each is not None and each is not False for each in asked) or _modules.all_are_hooked():
         return None
     for module in (stack.hc_head, *stack.layers):
-        if not switch.is_on(module) or not modules.is_called_directly(module):
+        if not _switch.is_on(module) or not _modules.is_called_directly(module):
             return None
     for layer in stack.layers:
-        if not fused.can_fuse(layer) or (layer.gradient_checkpointing and layer.training):
+        if not _fused.can_fuse(layer) or (layer.gradient_checkpointing and layer.training):
             return None
     return args, {**kwargs, "sennit_defer": True}

@@ -8,7 +8,7 @@ for the mixes. The stand-ins follow the expression that updates the streams, whi
     (post.float().unsqueeze(-1) * x.float().unsqueeze(-2) + residual.float()).to(dtype)
 
 and turn it into a `Pending`, which the next hyper-connection fuses. They do not check the expression:
-`probe` does, before anything is patched.
+`_probe` does, before anything is patched.
 """
 
 import functools
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from sennit import mhc
 from sennit.integrations._calls import usable_norm
-from sennit.integrations._transformers import modules, switch
+from sennit.integrations.transformers import _modules, _switch
 
 
 class _StandIn:
@@ -114,7 +114,7 @@ def _already_normed(y: Tensor) -> Tensor:
 
 
 def _stand_ins(connection: nn.Module, norm: nn.Module, defer: bool) -> tuple[Callable[..., Any], ...]:
-    if modules.can_be_skipped(norm) and hasattr(norm, "weight"):
+    if _modules.can_be_skipped(norm) and hasattr(norm, "weight"):
         return functools.partial(_connect, connection, norm, defer), _already_normed
     return functools.partial(_connect, connection, None, defer), norm
 
@@ -135,17 +135,17 @@ class _View:
 
 
 def _has_plain_input_norm(mixer: Any) -> bool:
-    return modules.can_be_skipped(mixer.input_norm) and not hasattr(mixer.input_norm, "weight")
+    return _modules.can_be_skipped(mixer.input_norm) and not hasattr(mixer.input_norm, "weight")
 
 
 def can_fuse(layer: Any) -> bool:
     connections = (layer.attn_hc, layer.ffn_hc)
-    return all(modules.can_be_skipped(each) and _has_plain_input_norm(each) for each in connections)
+    return all(_modules.can_be_skipped(each) and _has_plain_input_norm(each) for each in connections)
 
 
 def layer_forward(layer: nn.Module, *args: Any, sennit_defer: bool = False, **kwargs: Any) -> Any:
     """With `sennit_defer` the streams come back `Deferred`, for the next layer or the head."""
-    forward = switch.own_forward(layer)
+    forward = _switch.own_forward(layer)
     if not can_fuse(layer):
         if not torch.compiler.is_compiling():
             warnings.warn(
@@ -166,6 +166,6 @@ def head_forward(head: Any, streams: Deferred | Tensor) -> Any:
     if isinstance(streams, Deferred):
         streams = mhc.post(*streams.pending.update)
     if not hasattr(head, "hc_fn") or not _has_plain_input_norm(head):  # GLM's is a plain mean
-        return switch.own_forward(head)(head, streams)
+        return _switch.own_forward(head)(head, streams)
     weights = (head.hc_fn.float(), head.hc_scale.float(), head.hc_base.float())
     return mhc.head(streams, *weights, rms_eps=_epsilon(head.input_norm), pre_eps=head.eps)

@@ -1,1 +1,0 @@
-"""The parts of `sennit.integrations.transformers.patch`."""
