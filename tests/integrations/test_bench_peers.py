@@ -10,7 +10,9 @@ from .engines import wheel_of
 # TileLang and DeepGEMM only note what is launched.
 PROGRAM = """
 import json, sys, types, torch
-from sennit.bench import hollow, mhc_engines, mhc_problem
+from sennit.bench.mhc.peers import partial_import
+from sennit.bench.mhc.peers import engines
+from sennit.bench.mhc import problem as mhc_problem
 
 launched, early = [], [False]
 
@@ -23,7 +25,7 @@ class Kernel:
         return self
 
 supplied = {"tilelang.jit": lambda function=None, **_: Kernel(function) if function else Kernel}
-sys.meta_path.insert(0, hollow.Importer("tilelang", "", (), supplied))
+sys.meta_path.insert(0, partial_import.Importer("tilelang", "", (), supplied))
 sys.modules["deep_gemm"] = types.SimpleNamespace(
     get_pdl=lambda: early[-1],
     set_pdl=early.append,
@@ -36,7 +38,7 @@ for peer, shifted in (("vllm", False), ("vllm", True), ("sglang", False)):
     for tokens in (16, 200):
         copies = mhc_problem.Problem(tokens, 4096, shifted).copies(torch.device("cpu"))
         launched = found[f"{peer} {tokens}{' shifted' * shifted}"] = []
-        getattr(mhc_engines, peer)(copies)(copies[0])
+        getattr(engines, peer)(copies)(copies[0])
 assert sys.modules["vllm.model_executor.kernels.mhc.tilelang_kernels"].ENABLE_PDL and not early[-1]
 print(json.dumps(found))
 """

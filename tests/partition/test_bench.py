@@ -4,7 +4,7 @@ import json
 from unittest import mock
 
 from sennit.bench import machine
-from sennit.bench import partition as bench
+from sennit.bench.partition import suite as bench
 from sennit.cli import main
 
 

@@ -69,5 +69,5 @@ def _copy_bandwidth(device: torch.device) -> float:
     size = _GPU_COPY_BYTES if device.type == "cuda" else _CPU_COPY_BYTES
     source = torch.ones(size // 4, device=device)
     target = torch.empty_like(source)
-    # A kernel, as the contenders are. In a graph, copy_ would become a node for the copy engine.
+    # A kernel, as the candidates are. In a graph, copy_ would become a node for the copy engine.
     return 2e6 * size / timer.measure([lambda: torch.neg(source, out=target)], device)

@@ -20,7 +20,7 @@ SENNIT = "sennit"
 
 @dataclass(frozen=True)
 class Result:
-    """One contender at one shape. It has a time, or else the reason why not."""
+    """One candidate at one shape. It has a time, or else the reason why not."""
 
     microseconds: float | None = None
     errors: dict[str, float] = field(default_factory=dict)
@@ -35,8 +35,8 @@ class Row:
     results: dict[str, Result]
     curve: Sequence[float] = ()  # of a sweep: Sennit's rough time at each batch size from 1
 
-    def time(self, contender: str) -> float | None:
-        return self.results.get(contender, Result()).microseconds
+    def time(self, candidate: str) -> float | None:
+        return self.results.get(candidate, Result()).microseconds
 
     def speedup(self, peer: str) -> float | None:
         ours, theirs = self.time(SENNIT), self.time(peer)

@@ -48,7 +48,7 @@ def measure(calls: Sequence[Call], device: torch.device, *, seconds: float = 0.0
 
 
 def prepare(calls: Sequence[Call], device: torch.device) -> Callable[[float], float]:
-    """`measure` as a function of `seconds`. It captures once, so that contenders can take turns cheaply."""
+    """`measure` as a function of `seconds`. It captures once, so that candidates can take turns cheaply."""
     if not calls:
         raise ValueError("calls: expected at least one")
     if device.type != "cuda":

@@ -12,9 +12,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sennit.bench.report import Report
 
-# Each is a module of sennit.bench with `title(args)` and `rows(args, machine)`, or its own `run`. It may
+# Each module, under sennit.bench, has `title(args)` and `rows(args, machine)`, or its own `run`. It may
 # name its `PEERS`, and say by `reports()` that another process speaks for this one.
-_OPS = ("mhc", "mhc-cast", "mhc-sweep", "mhc-host", "mhc-backward", "fp8", "comm", "partition", "model")
+_SUITES = {
+    "mhc": "mhc.suite",
+    "mhc-cast": "mhc.cast",
+    "mhc-sweep": "mhc.sweep",
+    "mhc-host": "mhc.host",
+    "mhc-backward": "mhc_backward.suite",
+    "fp8": "fp8.suite",
+    "comm": "comm.suite",
+    "partition": "partition.suite",
+    "model": "model.suite",
+}
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "post_pre")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _HIDDEN_STEP = 128  # the peers' tiles and FP8 groups
@@ -22,7 +32,7 @@ _HIDDEN_STEP = 128  # the peers' tiles and FP8 groups
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("bench", help="time Sennit, its peers and the floor")
-    parser.add_argument("op", nargs="?", choices=_OPS, default=_OPS[0], help="default: %(default)s")
+    parser.add_argument("op", nargs="?", choices=_SUITES, default="mhc", help="default: %(default)s")
     parser.add_argument("--json", type=_output, metavar="FILE", help="write the results here too")
     parser.add_argument("--plot", type=_plot, metavar="FILE", help="draw them as .png, .svg or .pdf")
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the best one here")
@@ -58,7 +68,7 @@ def register(subparsers: Any) -> None:
         nargs="+",
         choices=("portable", "batch-invariant"),
         default=(),
-        help="time these forms of Sennit's product beside it",
+        help="time these forms of Sennit's GEMM beside it",
     )
     comm = parser.add_argument_group(
         "comm", "Run it under torchrun, or give --ranks. post_pre takes mhc's too."
@@ -79,7 +89,7 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         return _present(
             report.read_json(args.saved, args.peers, {"T": args.tokens, "H": args.hidden}), args.plot
         )
-    suite = importlib.import_module(f"sennit.bench.{args.op.replace('-', '_')}")
+    suite = importlib.import_module(f"sennit.bench.{_SUITES[args.op]}")
     known = getattr(suite, "PEERS", ())
     if not set(args.peers or ()) <= set(known):
         others = f", or some of {', '.join(known)}" if known else ""

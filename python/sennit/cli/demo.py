@@ -15,13 +15,15 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sennit.bench import machine, mhc, mhc_problem, report
+    from sennit.bench import machine, report
+    from sennit.bench.mhc import problem as mhc_problem
+    from sennit.bench.mhc import suite
 
     here = machine.survey(machine.choose_device(args.device))
     problem = mhc_problem.Problem(_CPU_TOKENS if here.device == "cpu" else _GPU_TOKENS, _HIDDEN)
     print(f"sennit.mhc.post_pre: T={problem.tokens}, H={problem.hidden}, {mhc_problem.STREAMS} streams, bf16")
     print(f"  device  {here}", flush=True)
-    row = mhc.measure(problem, here)
+    row = suite.measure(problem, here)
     result = row.results[report.SENNIT]
     if result.microseconds is None:
         raise RuntimeError(result.failure)

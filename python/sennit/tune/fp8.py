@@ -1,4 +1,4 @@
-"""The FP8 ops as the tuner runs them. float64 judges a product, and the CPU back end a cast."""
+"""The FP8 ops as the tuner runs them. float64 judges a GEMM, and the CPU back end a cast."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from sennit import fp8, pack
-from sennit.bench import fp8_problem, timer
+from sennit.bench import timer
+from sennit.bench.fp8 import problem as fp8_problem
 from sennit.tune import Workload
 
 _BLOCKS: dict[str, fp8.Block] = {
@@ -43,10 +44,10 @@ def is_wanted(shape: pack.Shape, given: Collection[str]) -> bool:
 
 
 def prepare(op: str, shape: pack.Shape, device: torch.device) -> Workload:
-    return _cast(shape, device) if op == "fp8.quantize" else _product(op, shape, device)
+    return _cast(shape, device) if op == "fp8.quantize" else _gemm(op, shape, device)
 
 
-def _product(op: str, shape: pack.Shape, device: torch.device) -> Workload:
+def _gemm(op: str, shape: pack.Shape, device: torch.device) -> Workload:
     problem = fp8_problem.Problem(str(shape["recipe"]), *(int(shape[key]) for key in "mnk"))
     copies = problem.copies(device)
     expected = fp8_problem.exact(copies[0], problem.recipe).float()

@@ -1,0 +1,1 @@
+"""The collectives: `sennit bench comm`."""

@@ -1,0 +1,93 @@
+"""The FP8 GEMM as the benchmark and the tuner pose it: its data, its cost, and its answer in float64."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sennit import fp8
+from sennit.bench import timer
+
+# The (N, K) of a DeepSeek-V3-class layer's projections, and batches from decoding to prefill.
+WEIGHTS = ((2112, 7168), (7168, 2048), (4096, 7168), (24576, 1536), (7168, 16384))
+TOKENS = (1, 16, 128, 512, 4096)
+
+# How each recipe casts a, and a weight [N, K].
+RECIPES: dict[str, tuple[fp8.Block, fp8.Block]] = {
+    "tensor": (None, None),
+    "row": ((1, None), (1, None)),
+    "block": ((1, 128), (128, 128)),
+}
+
+
+class Operands(NamedTuple):
+    a: Tensor
+    b: Tensor
+    scale_a: Tensor
+    scale_b: Tensor
+
+
+@dataclass(frozen=True)
+class Problem:
+    """e4m3 by e4m3 to bf16, with sums promoted to fp32."""
+
+    recipe: str
+    m: int
+    n: int
+    k: int
+
+    @property
+    def bytes_read(self) -> int:
+        return (self.m + self.n) * self.k
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least traffic. It leaves out the scales."""
+        return self.bytes_read + 2 * self.m * self.n
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    def copies(self, device: torch.device) -> list[Operands]:
+        """Each has the same values. They are cast anew because a clone would lose the scales' padding."""
+        generator = torch.Generator(device).manual_seed(0)
+        x, weight = (
+            torch.randn(rows, self.k, dtype=torch.bfloat16, device=device, generator=generator)
+            for rows in (self.m, self.n)
+        )
+        copies = []
+        for _ in range(timer.copies_needed(self.bytes_read, device)):
+            a, scale_a = fp8.quantize(x, RECIPES[self.recipe][0])
+            b, scale_b = fp8.quantize(weight, RECIPES[self.recipe][1])
+            copies.append(Operands(a, b.t(), scale_a, scale_b.t()))
+        return copies
+
+
+def dequantize(q: Tensor, scale: Tensor, block: fp8.Block) -> Tensor:
+    """A matrix that `quantize` cast, in float64."""
+    scale = scale.double()
+    for dim, size in enumerate(block or ()):
+        if size is not None:
+            scale = scale.repeat_interleave(size, dim).narrow(dim, 0, q.shape[dim])
+    return q.double() * scale
+
+
+def weight_of(operands: Operands, recipe: str) -> Tensor:
+    """b with its scales, in float64."""
+    return dequantize(operands.b.t(), operands.scale_b.t(), RECIPES[recipe][1]).t()
+
+
+def exact(operands: Operands, recipe: str) -> Tensor:
+    return dequantize(operands.a, operands.scale_a, RECIPES[recipe][0]) @ weight_of(operands, recipe)
+
+
+def error(got: Tensor, expected: Tensor) -> float:
+    """Relative, in L2."""
+    return float((got - expected).norm() / expected.norm())
+
+
+def tolerance(expected: Tensor) -> float:
+    """The promised accuracy in bf16. Over few values rounding does not average out."""
+    return 2.5e-3 if expected.numel() >= 2048 else 4.5e-3

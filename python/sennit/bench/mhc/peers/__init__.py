@@ -1,0 +1,1 @@
+"""The boundary by other kernels than Sennit's. Each loads its packages only when it is timed."""

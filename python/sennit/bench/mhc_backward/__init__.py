@@ -1,0 +1,1 @@
+"""Training through the mHC boundary: `sennit bench mhc-backward`."""

@@ -1,0 +1,1 @@
+"""A patched model of transformers: `sennit bench model`."""

@@ -1,0 +1,1 @@
+"""A routed backward pass: `sennit bench partition`."""
