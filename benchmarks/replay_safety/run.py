@@ -16,7 +16,7 @@ import torch
 import sennit
 from sennit import mhc, pack
 from sennit.bench import timer
-from sennit.bench.mhc_problem import Inputs, Problem
+from sennit.bench.mhc.problem import Inputs, Problem
 
 KERNEL = "mhc_sm90_mix_s3"
 SHARE = Path(sennit.__file__).parent / "share" / "sennit"

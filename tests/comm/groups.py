@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from sennit.bench.green import disjoint_streams
+from sennit.bench.comm.green_contexts import disjoint_streams
 from sennit.comm import Communicator
 
 MAX_BYTES = 4 << 20

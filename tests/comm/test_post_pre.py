@@ -7,7 +7,7 @@ from mhc.cases import DISTINCT_NUMBERS, Result, each_form, each_tier, make_case
 from mhc.checks import assert_fp8_is_cast_of_y
 from mhc.gpu import has_hopper_kernels, launches_of
 from sennit import mhc
-from sennit.bench.green import disjoint_streams
+from sennit.bench.comm.green_contexts import disjoint_streams
 
 from .groups import gpu_streams
 from .programs import Program

@@ -9,7 +9,7 @@ import sys
 import torch
 
 from sennit import cli, fp8, mhc, pack, partition
-from sennit.bench import green
+from sennit.bench.comm import green_contexts
 from sennit.comm import Communicator
 
 double, libtorch_hip = map(ctypes.CDLL, sys.argv[1:])
@@ -75,7 +75,9 @@ def call_ops():
 facts = {
     "info": command("info"),
     "e4m3": [str(fp8.e4m3(f"cuda:{index}")) for index in range(2)],
-    "shares": len({stream.cuda_stream for stream in green.disjoint_streams(torch.device("cuda:0"), 8)}),
+    "shares": len(
+        {stream.cuda_stream for stream in green_contexts.disjoint_streams(torch.device("cuda:0"), 8)}
+    ),
 }
 small, rest = partition.split("cuda:1", [20, None])
 facts["split"] = [small.sm_count, rest.sm_count]
