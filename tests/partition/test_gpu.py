@@ -11,7 +11,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from mhc.gpu import capture, mark_sms, needs_cuda
 from sennit import partition
-from sennit.partition import _cublas, _streams, _switching
+from sennit._runtime import torch_private
+from sennit.partition import _cublas, _streams
 
 from .support import (
     Call,
@@ -234,7 +235,7 @@ def nothing(*_):
         (a_weight_is_shared_with_another_stream, without_wait("__torch_dispatch__")),
         (an_accumulator_belongs_to_another_stream, without_wait("_enter_accumulator")),
         (no_leaf_belongs_to_the_regions_home, without_wait("finish")),
-        (a_saved_tensors_memory_is_wanted, mock.patch.object(_switching, "_saved_tensors", nothing)),
+        (a_saved_tensors_memory_is_wanted, mock.patch.object(torch_private, "saved_tensors", nothing)),
         (a_gradients_memory_is_wanted, mock.patch.object(_streams, "reserve", nothing)),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -122,8 +122,8 @@ def test_using_a_partition_of_another_gpu_leaves_the_current_device(monkeypatch)
             stream_id=number, device_index=1, device_type=1, device=torch.device("cuda:1")
         )
 
-    def set_stream(number, device, _):
-        state.stream, state.device = number, device
+    def set_stream(stream_id, device_index, device_type):
+        state.stream, state.device = stream_id, device_index
 
     def exchange(device):
         before, state.device = state.device, device

@@ -1,15 +1,23 @@
 """Every private name of PyTorch that Sennit uses. When a new PyTorch breaks Sennit, look here first."""
 
-from collections.abc import Callable
+import contextlib
+import ctypes
+import datetime
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from collections.abc import Set as AbstractSet
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.nn.modules import module as torch_module
+from torch.utils import _python_dispatch, _pytree
 
 _C: Any = torch._C
 
@@ -128,3 +136,241 @@ def inductor() -> Any:
 
 
 CAST = torch.ops.aten._to_copy.default
+
+
+# Dynamo. Only `compilations` imports it.
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keeps Dynamo out of a hook that PyTorch calls, at no cost for each call."""
+    eval_frame = _C._dynamo.eval_frame
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def compilations() -> int:
+    """A number that grows whenever Dynamo compiles."""
+    return sum(map(len, torch._dynamo.utils.compilation_time_metrics.values()))
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` was given, or else `module`."""
+    return getattr(module, "_orig_mod", module)
+
+
+def last_cuda_graph(device: torch.device) -> object:
+    """Inductor's record of the last CUDA graph that it ran or prepared on `device`, or None."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is not None and device.type == "cuda":
+        with contextlib.suppress(AssertionError):  # on a thread that has no such state
+            manager = trees.get_manager(device.index, create_if_none_exists=False)
+            return None if manager is None else manager.current_node
+    return None
+
+
+# Modules
+
+COMPILED_CALL = "_compiled_call_impl"  # where `module.compile()` keeps what it calls in place of `forward`
+REPLICATE = "_replicate_for_data_parallel"  # the method that makes a replica for `nn.DataParallel`
+
+
+def child_names(module: torch.nn.Module) -> AbstractSet[str]:
+    """Those set to None too, which `named_children` leaves out."""
+    return module._modules.keys()
+
+
+def forward_hooks(module: torch.nn.Module) -> Iterable[object]:
+    return module._forward_hooks.values()
+
+
+def has_other_than_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def all_modules_are_hooked() -> bool:
+    """Whether there is a hook on every module, as profilers and FLOP counters set."""
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+# Autograd's graph and engine
+
+Node = Any  # torch.autograd.graph.Node leaves out most of what nodes have
+
+AccumulateGrad: Any = _C._functions.AccumulateGrad
+DispatchMode = _python_dispatch.TorchDispatchMode
+
+tree_leaves = _pytree.tree_leaves
+without_function_modes = _C.DisableTorchFunction
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Node] = _C._current_autograd_node
+current_backward_pass: Callable[[], int] = _C._current_graph_task_id  # negative outside one
+will_run: Callable[[Node], bool] = _C._will_engine_execute_node
+
+_add_reference = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("Py_IncRef", ctypes.pythonapi))
+
+
+def sequence_number(node: Node) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+def output_count(node: Node) -> int:
+    """Of the forward call that recorded it."""
+    return len(node._input_metadata)
+
+
+def as_tensor_hook(hook: Callable[[Tensor | None], None]) -> Callable[[Node], None]:
+    """Returns a function that gives `hook` to a node as a tensor's hook. Those run before the node's own."""
+    carrier = torch.empty(0, device="cpu")
+    carrier._backward_hooks = {0: hook}
+    return operator.methodcaller("_register_hook_dict", carrier)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def has_owner_in_cpp(tensor: Any) -> bool:
+    """Whether anything holds it but its Python object."""
+    return bool(tensor._use_count() > 1)
+
+
+@functools.cache
+def _saved_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def saved_tensors(node: Node) -> list[Tensor]:
+    """What the node will free once it has run. Raw, since unpacking may recompute or copy."""
+    found: list[Tensor] = []
+    node_type: type = type(node)
+    for name in _saved_names(node_type):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # already freed, which the node itself will report
+            continue
+        for each in saved if type(saved) is tuple else (saved,):
+            if each is not None and isinstance(tensor := each.data, Tensor):
+                found.append(tensor)
+    return found
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Queues `callback` for the end of the backward pass that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def keep_for_this_node(key: str, value: object) -> None:
+    """Puts `value` in the thread's state, which the engine drops after each node."""
+    references = sys.getrefcount(value)
+    _C._stash_obj_in_tls(key, value)
+    if sys.getrefcount(value) == references:  # PyTorch 2.11 will give up a reference that it never took
+        _add_reference(id(value))
+
+
+def enter_for_this_node(mode: DispatchMode) -> None:
+    """It needs no exit, for the same reason."""
+    _C._push_on_torch_dispatch_stack(mode)
+
+
+# DDP and FSDP
+
+
+def ddp_parameters(model: Any) -> Iterable[Tensor]:
+    """Without those that it was told to ignore."""
+    parameters: Iterable[Tensor] = model._module_parameters
+    return parameters
+
+
+def ddp_has_comm_hook(model: Any) -> bool:
+    """One that is built in counts too."""
+    return bool(model._get_ddp_logging_data().get("comm_hook"))
+
+
+def ddp_comm_hook_states(model: Any) -> list[object]:
+    return [state for _, state in model._comm_hooks]
+
+
+def ddp_makes_buckets(model: Any) -> bool:
+    return not (model._use_python_reducer or model._delay_all_reduce_all_params)
+
+
+def ddp_has_rebuilt_buckets(model: Any) -> bool:
+    return bool(model._has_rebuilt_buckets)
+
+
+def ddp_blank_buckets(model: Any) -> list[Any]:
+    """Buckets of zeros, laid out as its own are."""
+    return list(model.reducer._get_zeros_like_grad_buckets())
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """Of a sparse tensor's values alone, coalesced or not."""
+    return (tensor._values() if tensor.is_sparse else tensor).nbytes
+
+
+def nccl_options(timeout: datetime.timedelta) -> Any:
+    options = torch.distributed.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options
+
+
+def fsdp_replica_group(module: Any) -> Any:
+    """The group across nodes of hybrid sharding, or None."""
+    return getattr(module, "_inter_node_pg", None)
+
+
+# Streams and cuBLAS. A build for the CPU lacks some of these, so each is looked up when it is called.
+
+# A user's dispatch modes need not see record_stream, and the fallbacks for lazy views cannot run it.
+_NOT_FOR_RECORDING = functools.reduce(
+    _C.DispatchKeySet.add,
+    (getattr(_C.DispatchKey, key) for key in ("PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor")),
+    _C.DispatchKeySet(_C.DispatchKey.Python),
+)
+
+
+def record_stream(values: Iterable[object], stream: Any) -> None:
+    """For each of `values` that is a plain tensor with memory on a GPU."""
+    with _C._ExcludeDispatchKeyGuard(_NOT_FOR_RECORDING):
+        for value in values:
+            if type(value) is Tensor and value.is_cuda and _C._has_storage(value):
+                value.record_stream(stream)
+
+
+def current_stream_identity(device_index: int) -> tuple[int, int, int]:
+    """Its id, its device's index and its device's type."""
+    identity: tuple[int, int, int] = _C._cuda_getCurrentStream(device_index)
+    return identity
+
+
+def spin(cycles: int) -> None:
+    """Queues a kernel that keeps the current stream busy."""
+    torch.cuda._sleep(cycles)
+
+
+def sm_carveout() -> int | None:
+    """How many SMs the GEMMs of cuBLASLt and CUTLASS leave out."""
+    count: int | None = _C._get_sm_carveout_experimental()
+    return count
+
+
+def set_sm_carveout(count: int | None) -> None:
+    _C._set_sm_carveout_experimental(count)
+
+
+def extension_path() -> str:
+    """Of the library that links the rest of PyTorch, and so its cuBLAS."""
+    return str(_C.__file__)
+
+
+def scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out_dtype)

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from sennit._runtime import torch_private
+
 Call = Callable[[], object]
 
 _L2_MULTIPLE = 3  # the cache does not evict strictly by age, so pass its size well
@@ -72,7 +74,7 @@ def measure_once(groups: Iterable[Sequence[Call]], device: torch.device) -> list
     with torch.cuda.device(device):
         for calls in groups:
             if queued >= _QUEUED_CALLS:  # holds the GPU back, so that it never waits for the host
-                torch.cuda._sleep(2 * _QUEUED_CALLS * _CYCLES_A_CALL)
+                torch_private.spin(2 * _QUEUED_CALLS * _CYCLES_A_CALL)
                 queued, start = 0, _mark()
             for call in calls:
                 call()
@@ -131,7 +133,7 @@ def _replays_in_step(graphs: Sequence[tuple[torch.cuda.Stream | None, torch.cuda
     """The first rank's seconds for each replay. Every replay waits for all ranks, and none for the host."""
     ends = [torch.cuda.Event(enable_timing=True) for _ in range(_SAMPLES_IN_STEP + 1)]
     with torch.cuda.stream(graphs[0][0]):
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        torch_private.spin(_HEAD_START_CYCLES)
     for end in ends:
         for stream, graph in graphs:
             with torch.cuda.stream(stream):

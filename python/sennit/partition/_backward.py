@@ -3,24 +3,33 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils import _pytree
 
-from sennit.partition import _dynamo
+from sennit._runtime import torch_private
+from sennit._runtime.torch_private import never_compiled
 from sennit.partition._handle import Handle
 from sennit.partition._recording import Recording
 from sennit.partition._report import Label
 from sennit.partition._split import Partition, expect_partition
 from sennit.partition._switching import Region
 
-# `module.compile()` keeps its result in the second, and calls that in place of the first.
-_ENTRIES = ("forward", "_compiled_call_impl")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ENTRIES = ("forward", torch_private.COMPILED_CALL)
 # A shallow copy would inherit calls that lead to the original and its weights. These make such copies:
 # the first for `copy.copy`, and the second for `nn.DataParallel`.
-_COPIERS = ("__getstate__", "_replicate_for_data_parallel")
+_COPIERS = ("__getstate__", torch_private.REPLICATE)
+
+_REASON = "sennit.partition routes a compiled module only as a whole: compile what is routed, not its caller"
+
+
+def _breaks_the_graph(function: Function) -> Function:
+    """A compiled caller runs `function` eagerly, or fails under fullgraph. Its callees may be compiled."""
+    wrapped: Function = torch.compiler.disable(function, recursive=False, reason=_REASON)
+    return wrapped
 
 
 def route_backward(
@@ -83,7 +92,7 @@ def _copy_without_route(module: nn.Module, copier: str) -> object:
     return copied
 
 
-@_dynamo.breaks_the_graph
+@_breaks_the_graph
 def tag(partition: Partition, *, name: str = "tag", retile: bool = True) -> AbstractContextManager[None]:
     """Runs on `partition` the backward of all that autograd records inside the `with` block."""
     return _Tag(expect_partition(partition), Label(name), retile)
@@ -122,7 +131,7 @@ def _routes_of(call: object) -> bool:
     return call is not None
 
 
-@_dynamo.breaks_the_graph
+@_breaks_the_graph
 def _call_recorded(route: _Route, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if route.partition is None or not torch.is_grad_enabled():
         return function(*args, **kwargs)
@@ -137,16 +146,16 @@ def _call_recorded(route: _Route, function: Callable[..., Any], args: Any, kwarg
     return result
 
 
-@_dynamo.never_compiled
+@never_compiled
 def _open(partition: Partition, label: Label, retile: bool) -> Recording:
     recording = Recording(Region(expect_partition(partition), label, retile))
     recording.open()
     return recording
 
 
-@_dynamo.never_compiled
+@never_compiled
 def _finish(recording: Recording, result: object) -> None:
-    recording.finish([result] if isinstance(result, torch.Tensor) else _pytree.tree_leaves(result))
+    recording.finish([result] if isinstance(result, torch.Tensor) else torch_private.tree_leaves(result))
 
 
 class _Tag:
@@ -154,18 +163,18 @@ class _Tag:
         self.partition, self.label, self.retile = partition, label, retile
         self.entered: list[tuple[Recording, int]] = []
 
-    @_dynamo.breaks_the_graph
+    @_breaks_the_graph
     def __enter__(self) -> None:
-        self.entered.append((_open(self.partition, self.label, self.retile), _dynamo.compilations()))
+        self.entered.append((_open(self.partition, self.label, self.retile), torch_private.compilations()))
 
-    @_dynamo.breaks_the_graph
+    @_breaks_the_graph
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         recording, compilations = self.entered.pop()
         recording.close()
         if error is None:
             recording.finish()
             # Compiling records nodes of its own, and drops them.
-            if recording.missed and compilations == _dynamo.compilations():
+            if recording.missed and compilations == torch_private.compilations():
                 raise RuntimeError(
                     "tag: cannot find all that was recorded, since the block ends with TorchScript or a C++ "
                     "extension. Pass that result through an op, such as `y.view_as(y)`, or use route_backward"

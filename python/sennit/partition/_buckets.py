@@ -1,6 +1,7 @@
 """`route_buckets`: a DDP communication hook that reduces some buckets on a partition."""
 
 import contextlib
+import datetime
 import functools
 import weakref
 from dataclasses import dataclass, field
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
+from sennit._runtime import torch_private
 from sennit.partition import _report, _streams
 from sennit.partition._agreement import agree
 from sennit.partition._handle import Handle
@@ -36,7 +38,7 @@ def route_buckets(
     `timeout` is how many seconds to wait for the others to do so.
     """
     if not isinstance(ddp_model, DistributedDataParallel):
-        ddp_model = getattr(ddp_model, "_orig_mod", ddp_model)  # from torch.compile
+        ddp_model = torch_private.uncompiled(ddp_model)
     if not isinstance(ddp_model, DistributedDataParallel):
         raise TypeError(f"ddp_model: expected a DistributedDataParallel, got {type(ddp_model).__name__}")
     if not isinstance(timeout, int | float):
@@ -67,7 +69,7 @@ def route_buckets(
 def _check(model: DistributedDataParallel, partition: Partition, select: Select) -> tuple[Selection, str]:
     """The selection, and all about the call that must be the same on every rank."""
     expect_partition(partition)
-    for parameter in model._module_parameters:
+    for parameter in torch_private.ddp_parameters(model):
         if parameter.device != partition.device:
             raise ValueError(
                 f"partition: expected one of {parameter.device}, where the model is, got {partition}"
@@ -77,16 +79,16 @@ def _check(model: DistributedDataParallel, partition: Partition, select: Select)
         raise ValueError(
             f"ddp_model: expected a {backend} process group, got {dist.get_backend(model.process_group)}"
         )
-    if _router_of(model) is None and model._get_ddp_logging_data().get("comm_hook"):
+    if _router_of(model) is None and torch_private.ddp_has_comm_hook(model):
         raise ValueError("ddp_model: it already has a communication hook, and DDP allows only one")
-    if model._use_python_reducer or model._delay_all_reduce_all_params:
+    if not torch_private.ddp_makes_buckets(model):
         raise ValueError(
             "ddp_model: it makes no buckets, since it uses the Python reducer or delays every parameter"
         )
     selection = Selection(model.module, select)
     choice = f"{selection} on {partition.sm_count} SMs"
     if _has_final_buckets(model):
-        matched = [selection.matches(bucket) for bucket in model.reducer._get_zeros_like_grad_buckets()]
+        matched = [selection.matches(bucket) for bucket in torch_private.ddp_blank_buckets(model)]
         selection.check(matched)
         choice += f" (buckets {[index for index, match in enumerate(matched) if match]})"
     return selection, choice
@@ -94,7 +96,8 @@ def _check(model: DistributedDataParallel, partition: Partition, select: Select)
 
 def _has_final_buckets(model: DistributedDataParallel) -> bool:
     """DDP starts with provisional buckets, often just one, and rebuilds them once it has seen a backward."""
-    return bool(model._has_rebuilt_buckets or (model.find_unused_parameters and not model.static_graph))
+    never_rebuilds = model.find_unused_parameters and not model.static_graph
+    return never_rebuilds or torch_private.ddp_has_rebuilt_buckets(model)
 
 
 def _group_for(parent: dist.ProcessGroup, partition: Partition) -> dist.ProcessGroup:
@@ -102,10 +105,10 @@ def _group_for(parent: dist.ProcessGroup, partition: Partition) -> dist.ProcessG
     gpu = partition.device.type == "cuda"
     key = (partition.sm_count, partition.cluster_sm_count) if gpu else ()
     if key not in made:
-        options, timeout = None, parent._get_backend(partition.device).options._timeout
+        options = None
+        timeout = datetime.timedelta(seconds=torch_private.group_timeout(parent, partition.device))
         if gpu:
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timeout
+            options = torch_private.nccl_options(timeout)
             options.config.min_ctas = 1
             options.config.max_ctas = min(partition.sm_count, _MOST_BLOCKS)
             if partition.cluster_sm_count < partition.sm_count:
@@ -150,7 +153,9 @@ class _Router:
     def add(self, route: _Route) -> None:
         model = self.model()
         if not self.routes and model is not None:
-            trained = (parameter for parameter in model._module_parameters if parameter.requires_grad)
+            trained = (
+                parameter for parameter in torch_private.ddp_parameters(model) if parameter.requires_grad
+            )
             self.hooks = [each.register_post_accumulate_grad_hook(self.note_writer) for each in trained]
         self.routes.append(route)
 
@@ -205,7 +210,8 @@ class _Router:
 
 
 def _router_of(model: DistributedDataParallel) -> _Router | None:
-    return next((state for _, state in model._comm_hooks if isinstance(state, _Router)), None)
+    states = torch_private.ddp_comm_hook_states(model)
+    return next((state for state in states if isinstance(state, _Router)), None)
 
 
 def _reduce(router: _Router, bucket: GradBucket) -> torch.futures.Future[Tensor]:
@@ -219,7 +225,7 @@ def _reduce(router: _Router, bucket: GradBucket) -> torch.futures.Future[Tensor]
     with _streams.using(stream):
         clock = _report.start("bucket", _report.Label(f"bucket {bucket.index()}"), partition, stream)
         if clock is not None:
-            clock.count = (gradients._values() if gradients.is_sparse else gradients).nbytes
+            clock.count = torch_private.stored_bytes(gradients)
         gradients.mul_(1 / router.group.size())  # as DDP does without a hook, to the bit
         if route is not None and gradients.is_cuda:
             return _reduce_here(gradients, route.group, clock)
@@ -255,8 +261,7 @@ def _raise_after_backward(error: Exception) -> None:
     def fail() -> None:
         raise error
 
-    if torch._C._current_graph_task_id() < 0:  # a rank that has joined early
+    if torch_private.current_backward_pass() < 0:  # a rank that has joined early
         fail()
     # In two steps, so that it comes after DDP's own callback, which is not queued yet.
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(fail))
+    torch_private.after_backward(lambda: torch_private.after_backward(fail))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import torch
 
+from sennit._runtime import torch_private
 from sennit.partition._split import Partition
 
 
@@ -29,14 +30,14 @@ class _Carveout:
     def push(self, count: int) -> None:
         with self._lock:
             if len(self._counts) < 2:
-                self._counts = [torch._C._get_sm_carveout_experimental()]
+                self._counts = [torch_private.sm_carveout()]
             self._counts.append(count)
-            torch._C._set_sm_carveout_experimental(count)
+            torch_private.set_sm_carveout(count)
 
     def pop(self, count: int) -> None:
         with self._lock:
             del self._counts[-1 - self._counts[::-1].index(count)]
-            torch._C._set_sm_carveout_experimental(self._counts[-1])
+            torch_private.set_sm_carveout(self._counts[-1])
 
 
 _thread, _carveout = _Thread(), _Carveout()
@@ -82,7 +83,7 @@ def _has_clusters(device: torch.device) -> bool:
 @functools.cache
 def _library() -> ctypes.CDLL | None:
     """The copy that PyTorch is linked to: a library's symbols include those of its dependencies."""
-    library = ctypes.PyDLL(torch._C.__file__)
+    library = ctypes.PyDLL(torch_private.extension_path())
     return library if hasattr(library, "cublasSetSmCountTarget") else None
 
 

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sennit._runtime import torch_private
+
 
 class Ranks:
     """Those of `group`, and of every group over which DDP, FSDP or DTensor spreads a part of `model`."""
@@ -37,6 +39,6 @@ def _sharding_groups(model: nn.Module) -> list[dist.ProcessGroup | None]:
         if isinstance(module, FSDPModule):
             module.reshard()  # gathered parameters are plain tensors, which name no mesh
         elif isinstance(module, FullyShardedDataParallel):
-            groups += [module.process_group, getattr(module, "_inter_node_pg", None)]
+            groups += [module.process_group, torch_private.fsdp_replica_group(module)]
     meshes = dict.fromkeys(each.device_mesh for each in model.parameters() if isinstance(each, DTensor))
     return [*groups, *(group for mesh in meshes for group in mesh.get_all_groups())]

@@ -16,11 +16,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from sennit.partition import _dynamo, _switching
-from sennit.partition._dynamo import never_compiled
-from sennit.partition._switching import REGION, Node, Region
-
-_next_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+from sennit._runtime import torch_private
+from sennit._runtime.torch_private import Node, never_compiled, next_sequence_number, sequence_number
+from sennit.partition import _switching
+from sennit.partition._switching import REGION, Region
 
 _GRAPHED = (
     "cannot route the backward of {}: a CUDA graph keeps the SMs that it was captured on. "
@@ -44,7 +43,7 @@ class Recording(TorchFunctionMode):
         self.marker = _switching.Marker(region)
         self.device = region.partition.device
         self.outer = _thread.innermost
-        self.first = self.seen = _next_number()
+        self.first = self.seen = next_sequence_number()
         self.marked = 0
         self.missed: set[int] = set()  # the last node of each stretch that was recorded out of sight
         self.stray: torch.device | None = None
@@ -67,51 +66,51 @@ class Recording(TorchFunctionMode):
         self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         _thread.innermost = self.outer
         if self.outer is not None:
-            self.outer.seen = _next_number()
+            self.outer.seen = next_sequence_number()
 
     @never_compiled
     def finish(self, results: Iterable[object] = ()) -> None:
         """After `close`, if the block succeeded. `results` may come from ops that the mode cannot see."""
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_function_modes():
             self.catch_up()
             for result in results:
                 self.see(result)
             if self.stray is not None and not self.marked:
                 raise self.wrong_device(self.stray)
-            if self.graph_before and self.graph_before[0] is not _dynamo.last_cuda_graph(self.device):
+            if self.graph_before and self.graph_before[0] is not torch_private.last_cuda_graph(self.device):
                 raise RuntimeError(_GRAPHED.format("a module compiled with CUDA graphs"))
             self.find_exposed()
         self.region.ordered = self.stray is None
         if self.outer is not None:
-            self.outer.seen = _next_number()
+            self.outer.seen = next_sequence_number()
 
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or _thread.innermost is not self:
             return func(*args, **(kwargs or {}))
-        if self.functions or self.seen != _next_number() or self.function is not None:
-            with torch._C.DisableTorchFunction():
+        if self.functions or self.seen != next_sequence_number() or self.function is not None:
+            with torch_private.without_function_modes():
                 self.catch_up()
                 self.watch_outputs_among(args)
-        before = _next_number()
+        before = next_sequence_number()
         result = func(*args, **(kwargs or {}))
-        if _next_number() != before:
-            with torch._C.DisableTorchFunction():
+        if next_sequence_number() != before:
+            with torch_private.without_function_modes():
                 # Ops that return nothing, such as indexed assignment, change their first argument.
                 self.see(args[0] if result is None and args else result)
-            self.seen = _next_number()
+            self.seen = next_sequence_number()
         return result
 
     def catch_up(self) -> None:
         """Accounts for what was recorded since the last op that the mode saw."""
-        if _next_number() > self.seen:
-            self.missed.add(_next_number() - 1)
-        self.seen = _next_number()
+        if next_sequence_number() > self.seen:
+            self.missed.add(next_sequence_number() - 1)
+        self.seen = next_sequence_number()
         node, self.function = None if self.function is None else self.function(), None
         if node is not None and _is_differentiable(node):
             if type(node).__name__ == "GraphedBackward":
                 raise RuntimeError(_GRAPHED.format("a graphed callable"))
-            self.functions[node._sequence_nr()] = weakref.ref(node)
+            self.functions[sequence_number(node)] = weakref.ref(node)
             self.claim(node)
 
     def expect_function(self, node: Node) -> None:
@@ -120,7 +119,7 @@ class Recording(TorchFunctionMode):
         self.function = weakref.ref(node)
         self.seen += 1
         if type(node).__name__ == "CompiledFunctionBackward" and not self.graph_before:
-            self.graph_before.append(_dynamo.last_cuda_graph(self.device))
+            self.graph_before.append(torch_private.last_cuda_graph(self.device))
 
     def see(self, value: object) -> None:
         if isinstance(value, tuple | list):
@@ -130,17 +129,17 @@ class Recording(TorchFunctionMode):
             self.tensors.append(weakref.ref(value))
             if value.device == self.device:
                 self.claim(node)
-            elif node._sequence_nr() >= self.first:
+            elif sequence_number(node) >= self.first:
                 if not value.is_cpu:
                     raise self.wrong_device(value.device)
                 self.stray = value.device  # a GPU model's few CPU nodes stay on the CPU
                 self.claim(node, routed=False)
 
     def claim(self, last: Node, routed: bool = True) -> None:
-        nodes, end = [last], _next_number()
+        nodes, end = [last], next_sequence_number()
         while nodes:
             node = nodes.pop()
-            number = node._sequence_nr()
+            number = sequence_number(node)
             if number >= end:
                 _switching.make_follow(node)  # accumulators have the highest number there is
             elif number < self.first:
@@ -159,21 +158,21 @@ class Recording(TorchFunctionMode):
         for value in values:
             if isinstance(value, Tensor) and isinstance(node := value.grad_fn, BackwardCFunction):
                 self.tensors.append(weakref.ref(value))
-                self.outputs.add((node._sequence_nr(), value.output_nr))
+                self.outputs.add((sequence_number(node), value.output_nr))
 
     def find_exposed(self) -> None:
         """Code outside can use only the tensors that Python still refers to, or that were never seen."""
         exposed = self.region.exposed
         for reference in self.tensors:
             if _is_referred_to(reference) and (tensor := reference()) is not None:
-                for each in (tensor, tensor._base):
+                for each in (tensor, torch_private.view_base(tensor)):
                     if each is not None and each.grad_fn is not None:
-                        exposed.add(each.grad_fn._sequence_nr())
+                        exposed.add(sequence_number(each.grad_fn))
                 del tensor, each  # or they would count as references
         for number, function in self.functions.items():
             node = function()
             if node is not None and any(
-                (number, i) not in self.outputs for i in range(len(node._input_metadata))
+                (number, i) not in self.outputs for i in range(torch_private.output_count(node))
             ):
                 exposed.add(number)
 
@@ -206,7 +205,7 @@ def _references(reference: weakref.ref[Tensor]) -> int:
     tensor = reference()
     if tensor is None:
         return 0
-    return sys.getrefcount(tensor) if tensor._use_count() > 1 else sys.maxsize  # type: ignore[attr-defined]
+    return sys.getrefcount(tensor) if torch_private.has_owner_in_cpp(tensor) else sys.maxsize
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
-from torch._C._distributed_c10d import GradBucket
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 Select = int | nn.Module | Iterable[int | nn.Module] | Callable[[GradBucket], object]
 

@@ -9,16 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from sennit._runtime import native
-
-# A user's dispatch modes need not see record_stream, and the fallbacks for lazy views cannot run it.
-_NOT_FOR_RECORDING = functools.reduce(
-    torch._C.DispatchKeySet.add,
-    (getattr(torch.DispatchKey, key) for key in ("PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor")),
-    torch._C.DispatchKeySet(torch.DispatchKey.Python),
-)
+from sennit._runtime import native, torch_private
 
 
 class _CpuState(threading.local):
@@ -64,7 +56,7 @@ Stream = torch.cuda.Stream | CpuStream
 def current(device: torch.device) -> Any:
     if device.type == "cpu":
         return _cpu.current or _ALL_CORES
-    return _gpu_stream(torch._C._cuda_getCurrentStream(device.index))
+    return _gpu_stream(torch_private.current_stream_identity(device.index))
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,7 +71,7 @@ def activate(stream: Stream) -> None:
         _cpu.current = stream
     else:
         with torch.cuda.device(stream.device_index):  # setting a stream also makes its device the current one
-            torch._C._cuda_setStream(stream.stream_id, stream.device_index, stream.device_type)
+            torch.cuda.set_stream(stream)
 
 
 @contextlib.contextmanager
@@ -106,10 +98,7 @@ def is_capturing(device: torch.device) -> bool:
 
 def reserve(values: Iterable[object], stream: Any) -> None:
     """Keeps the allocator from reusing these tensors' memory until `stream` has done its work so far."""
-    with torch._C._ExcludeDispatchKeyGuard(_NOT_FOR_RECORDING):
-        for value in values:
-            if type(value) is Tensor and value.is_cuda and torch._C._has_storage(value):
-                value.record_stream(stream)
+    torch_private.record_stream(values, stream)
 
 
 def now(stream: Any) -> Any:

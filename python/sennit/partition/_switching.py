@@ -14,9 +14,7 @@ and saved tensors are kept until the switch back. Telling it of those too would 
 memory whenever the host runs a step ahead.
 """
 
-import ctypes
 import functools
-import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -26,24 +24,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from sennit._runtime import torch_private
+from sennit._runtime.torch_private import (
+    AccumulateGrad,
+    Node,
+    current_backward_pass,
+    current_node,
+    never_compiled,
+    sequence_number,
+)
 from sennit.partition import _cublas, _report, _streams
-from sennit.partition._dynamo import never_compiled
 from sennit.partition._split import Partition
 
-Node = Any  # torch.autograd.graph.Node leaves out most of what nodes have
 Gradients = Sequence[Tensor | None]
 
 # Keys of Node.metadata
 REGION = "sennit.region"
 _FOLLOWS = "sennit.follows"
-
-_Accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-_current_node: Callable[[], Node] = torch._C._current_autograd_node
-_backward_pass = torch._C._current_graph_task_id
-_add_reference = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("Py_IncRef", ctypes.pythonapi))
-_will_run = torch._C._will_engine_execute_node
 
 
 @dataclass(eq=False)
@@ -64,20 +62,19 @@ class Marker:
 
     def __init__(self, region: Region) -> None:
         self._region = region
-        # As a tensor's hook, because those run before the node's own. The user's follow, on the partition.
-        self._carrier = torch.empty(0, device="cpu")
-        self._carrier._backward_hooks = {0: functools.partial(_enter, region)}
+        # It comes first, so that the user's hooks run on the partition.
+        self._hook_entry = torch_private.as_tensor_hook(functools.partial(_enter, region))
         self._leave = functools.partial(_leave, region)
 
     def mark(self, node: Node) -> None:
         node.metadata[REGION] = self._region
-        node._register_hook_dict(self._carrier)
+        self._hook_entry(node)
         node.register_hook(self._leave)
 
 
 def make_follow(node: Node) -> None:
     """If `node` is a gradient accumulator, lets it run on the active stream."""
-    if type(node) is _Accumulator and _FOLLOWS not in node.metadata:
+    if type(node) is AccumulateGrad and _FOLLOWS not in node.metadata:
         before = node.register_prehook(_enter_accumulator)
         if len(before.hooks_dict_ref()) == 1:
             node.metadata[_FOLLOWS] = (before, node.register_hook(_leave_accumulator))
@@ -133,7 +130,7 @@ class _StreamSwitch:
     def begin_node(self, node: Node) -> None:
         self.visits += 1
         self.node = node
-        _keep_for_this_node(_Visit(self))
+        torch_private.keep_for_this_node("sennit.visit", _Visit(self))
         _streams.activate(self.away)
 
     def end_node(self) -> None:
@@ -189,14 +186,7 @@ class _Visit:
                 _streams.activate(switch.home)
 
 
-def _keep_for_this_node(value: object) -> None:
-    references = sys.getrefcount(value)
-    torch._C._stash_obj_in_tls("sennit.visit", value)
-    if sys.getrefcount(value) == references:  # PyTorch 2.11 will give up a reference that it never took
-        _add_reference(id(value))
-
-
-class _SumsOnPartition(TorchDispatchMode):
+class _SumsOnPartition(torch_private.DispatchMode):
     """Moves the sums that the engine makes, after a node, of gradients for a tensor that was used twice."""
 
     def __init__(self, switch: _StreamSwitch) -> None:
@@ -225,7 +215,7 @@ _switches: weakref.WeakValueDictionary[tuple[int, torch.device], _StreamSwitch] 
 
 @never_compiled
 def _enter(region: Region, gradient: Tensor | None) -> None:
-    node = _current_node()
+    node = current_node()
     if node is None or torch.compiler.is_compiling():
         raise RuntimeError("compiled autograd cannot run a routed backward: turn it off, or remove the route")
     device = region.partition.device
@@ -234,29 +224,29 @@ def _enter(region: Region, gradient: Tensor | None) -> None:
         if gradient.is_cpu:
             return
         raise ValueError(f"partition: expected one of {gradient.device}, got {region.partition}")
-    switch = _switches.get((_backward_pass(), device))
+    switch = _switches.get((current_backward_pass(), device))
     if switch is None:
-        switch = _switches[_backward_pass(), device] = _StreamSwitch(device)
-        torch.autograd.Variable._execution_engine.queue_callback(switch.finish)
+        switch = _switches[current_backward_pass(), device] = _StreamSwitch(device)
+        torch_private.after_backward(switch.finish)
     if torch.is_grad_enabled():  # this thread is recording a double backward, which will lead into the region
         region.ordered = False
 
-    number, home = node._sequence_nr(), _streams.current(device)
+    number, home = sequence_number(node), _streams.current(device)
     if switch.region is not region or switch.home.stream_id != home.stream_id:
         switch.to_partition(region, home)
     elif number in region.exposed:
         switch.wait_for_home()
     switch.waiting[region].discard(number)
     if switch.reserves:
-        switch.kept += _saved_tensors(node)
+        switch.kept += torch_private.saved_tensors(node)
         switch.receive((gradient,))  # now, since a hook may replace it
     switch.begin_node(node)
 
 
 @never_compiled
 def _leave(region: Region, results: Gradients, gradients: Gradients) -> None:
-    switch = _switches.get((_backward_pass(), region.partition.device))
-    if switch is None or switch.node is None or switch.node is not _current_node():
+    switch = _switches.get((current_backward_pass(), region.partition.device))
+    if switch is None or switch.node is None or switch.node is not current_node():
         return
     if len(gradients) > 1:
         switch.receive(gradients[1:])
@@ -266,7 +256,7 @@ def _leave(region: Region, results: Gradients, gradients: Gradients) -> None:
     waiting = switch.waiting[region]
     if _stays_inside(switch.node, region, waiting) and waiting and region.ordered:
         switch.end_node()
-        torch._C._push_on_torch_dispatch_stack(switch.sums)  # until the engine drops this node's state
+        torch_private.enter_for_this_node(switch.sums)
     else:
         switch.to_home()
         switch.end_node()
@@ -278,12 +268,14 @@ def _stays_inside(node: Node, region: Region, waiting: set[int]) -> bool:
     for consumer, _ in node.next_functions:
         if consumer is None:
             continue
-        if type(consumer) is _Accumulator:
+        if type(consumer) is AccumulateGrad:
             # A parameter's own hooks run before any of the node's.
-            inside &= _FOLLOWS in consumer.metadata and not consumer.variable._backward_hooks
-        elif _will_run(consumer):
+            inside &= _FOLLOWS in consumer.metadata and not torch_private.has_gradient_hooks(
+                consumer.variable
+            )
+        elif torch_private.will_run(consumer):
             if consumer.metadata.get(REGION) is region:
-                number = consumer._sequence_nr()
+                number = sequence_number(consumer)
                 waiting.add(number)
                 inside &= number not in region.exposed
             else:
@@ -293,10 +285,10 @@ def _stays_inside(node: Node, region: Region, waiting: set[int]) -> bool:
 
 @never_compiled
 def _enter_accumulator(_: Gradients) -> None:
-    node = _current_node()
+    node = current_node()
     if node is None or _FOLLOWS not in node.metadata:
         return
-    switch = _switches.get((_backward_pass(), node.variable.device))
+    switch = _switches.get((current_backward_pass(), node.variable.device))
     if switch is None:  # no longer routed, but DDP keeps its accumulators
         for handle in node.metadata.pop(_FOLLOWS):
             handle.remove()
@@ -311,28 +303,12 @@ def _enter_accumulator(_: Gradients) -> None:
 
 @never_compiled
 def _leave_accumulator(_: Gradients, gradients: Gradients) -> None:
-    node = _current_node()
-    switch = _switches.get((_backward_pass(), node.variable.device)) if type(node) is _Accumulator else None
+    node = current_node()
+    switch = (
+        _switches.get((current_backward_pass(), node.variable.device))
+        if type(node) is AccumulateGrad
+        else None
+    )
     if switch is not None and switch.node is not None:
         switch.produce((node.variable.grad,))
         switch.end_node()
-
-
-@functools.cache
-def _saved_names(node_type: type) -> tuple[str, ...]:
-    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
-
-
-def _saved_tensors(node: Node) -> list[Tensor]:
-    """What the node will free once it has run. Raw, since unpacking may recompute or copy."""
-    found: list[Tensor] = []
-    node_type: type = type(node)
-    for name in _saved_names(node_type):
-        try:
-            saved = getattr(node, name)
-        except RuntimeError:  # already freed, which the node itself will report
-            continue
-        for each in saved if type(saved) is tuple else (saved,):
-            if each is not None and isinstance(tensor := each.data, Tensor):
-                found.append(tensor)
-    return found

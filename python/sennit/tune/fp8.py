@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sennit import fp8, pack
+from sennit._runtime import torch_private
 from sennit.bench import timer
 from sennit.bench.fp8 import problem as fp8_problem
 from sennit.tune import Workload
@@ -74,7 +75,7 @@ def _finalists(op: str, calls: Sequence[timer.Call], kernels: Sequence[str]) -> 
     for kernel in kernels:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         with pack.force(op, kernel):
-            torch.cuda._sleep(_HEAD_START_CYCLES)
+            torch_private.spin(_HEAD_START_CYCLES)
             start.record()
             for call in calls[-_SCREENING_CALLS:]:
                 call()

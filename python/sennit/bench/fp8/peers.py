@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from sennit._runtime import torch_private
 from sennit.bench.fp8.problem import Operands, Problem
 from sennit.bench.mhc import problem as mhc_problem
 
@@ -47,7 +48,7 @@ def prepare(peer: str, time: Callable[[Function], float]) -> tuple[Function, str
 
 
 def _scaled_mm(operands: Operands) -> Tensor:
-    return torch._scaled_mm(*operands, out_dtype=torch.bfloat16)
+    return torch_private.scaled_mm(*operands, out_dtype=torch.bfloat16)
 
 
 def _deep_gemm(operands: Operands, pdl: bool = False) -> Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from sennit import mhc
 from sennit._runtime import calls, native
@@ -78,7 +79,7 @@ def _from_c(inputs: Inputs) -> timer.Call:
     )
     workspace = torch.empty(size.value, dtype=torch.uint8, device=device)
     tensors: list[Tensor | None] = [*inputs[:9], *mhc_problem.fused(inputs)]
-    capsules = [None if tensor is None else torch._C._to_dlpack(tensor) for tensor in tensors]
+    capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )

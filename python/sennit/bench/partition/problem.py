@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from sennit._runtime import torch_private
 from sennit.partition._cublas import tile_for
 from sennit.partition._streams import current, milliseconds_between, now
 
@@ -79,7 +80,7 @@ class Problem:
 
         def begin(_: Tensor) -> None:
             if undo := tile_for(self.device, sm_count):
-                torch.autograd.Variable._execution_engine.queue_callback(undo)
+                torch_private.after_backward(undo)
 
         def watch(module: nn.Module, inputs: object, y: Tensor) -> None:
             y.register_hook(begin)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sennit._runtime import torch_private
 from sennit.integrations.transformers import _fused, _modules, _probe, _switch
 from sennit.mhc import _ops as mhc_ops
 
@@ -22,19 +23,19 @@ class Patch:
 
     def __init__(self, stacks: list[Any]) -> None:
         self._hooks = [stack.register_forward_pre_hook(_offer_to_defer, with_kwargs=True) for stack in stacks]
-        self._modules: list[nn.Module] = []
+        self._patched: list[nn.Module] = []
         for stack in stacks:
             for module, function in _replacements(stack):
                 _switch.turn_on(module, function)
-                self._modules.append(module)
+                self._patched.append(module)
 
     def remove(self) -> None:
         """Restores the model. A second call does nothing."""
         for hook in self._hooks:
             hook.remove()
-        for module in self._modules:
+        for module in self._patched:
             _switch.turn_off(module)
-        self._hooks, self._modules = [], []
+        self._hooks, self._patched = [], []
 
 
 def patch(model: nn.Module) -> Patch:
@@ -53,7 +54,7 @@ def patch(model: nn.Module) -> Patch:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
-    stacks = [module for module in model.modules() if {"layers", "hc_head"} <= module._modules.keys()]
+    stacks = [each for each in model.modules() if {"layers", "hc_head"} <= torch_private.child_names(each)]
     reasons = (reason for stack in stacks for reason in _obstacles(stack))
     reason = next(reasons, None) if stacks else "it has no hyper-connections"
     if reason is not None:
@@ -98,7 +99,10 @@ def _obstacles(stack: Any) -> Iterator[str]:
 def _offer_to_defer(stack: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     """The model hands its keywords on to each layer, so this holds for one call, in one thread."""
     asked = (kwargs.get("output_hidden_states"), stack.config.output_hidden_states)
-    if any(each is not None and each is not False for each in asked) or _modules.all_are_hooked():
+    if (
+        any(each is not None and each is not False for each in asked)
+        or torch_private.all_modules_are_hooked()
+    ):
         return None
     for module in (stack.hc_head, *stack.layers):
         if not _switch.is_on(module) or not _modules.is_called_directly(module):

@@ -1,7 +1,8 @@
 """What can be told of a transformers module from outside: whose code it runs, and who watches it."""
 
 from torch import nn
-from torch.nn.modules import module as torch_module
+
+from sennit._runtime import torch_private
 
 # The files whose hyper-connections are served, and how many values their attention returns.
 MODELING = {
@@ -20,20 +21,10 @@ def is_known(module: object) -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     """Transformers leaves its recorders on for good, but they look only when asked to."""
-    for hook in module._forward_hooks.values():
+    for hook in torch_private.forward_hooks(module):
         if getattr(hook, "__name__", None) != "output_capturing_hook":
             return True
-    return bool(module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
-
-
-def all_are_hooked() -> bool:
-    """Whether there is a hook on every module, as profilers and FLOP counters set."""
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return torch_private.has_other_than_forward_hooks(module)
 
 
 def is_called_directly(module: nn.Module) -> bool:
