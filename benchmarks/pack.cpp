@@ -12,6 +12,7 @@
 #include "ops/mhc/catalog.h"
 #include "pack/build/report.h"
 #include "pack/runtime/dispatch.h"
+#include "pack/table/shape.h"
 
 namespace {
 
@@ -21,6 +22,11 @@ using namespace sennit::pack;
 constexpr int kSms = 132;
 constexpr int kRows = 100'000;
 constexpr int kWidths = 1000;
+
+size_t post_pre() {
+  static const size_t op = find_op(catalog(), "mhc.post_pre");
+  return op;
+}
 
 // An H100 whose driver takes no time.
 class IdleGpu final : public device::Device {
@@ -83,7 +89,7 @@ double lookup_nanoseconds(device::Device& gpu, Type type) {
   }
   const double seconds = median_seconds([&] {
     for (int repeat = 0; repeat < kRepeats; ++repeat) {
-      for (const Shape& shape : shapes) dispatch(catalog(), 0, shape, gpu, kSms);
+      for (const Shape& shape : shapes) dispatch(catalog(), post_pre(), shape, gpu, kSms);
     }
   });
   return 1e9 * seconds / static_cast<double>(kRepeats * shapes.size());
@@ -110,7 +116,7 @@ bool run(const fs::path& scratch) {
   IdleGpu gpu;
   const auto first_call = [&] {
     reload(catalog(), std::array{scratch / "pack", share_folder() / "tables"});
-    dispatch(catalog(), 0, mhc::shape_of(Type::kBFloat16, 4, 7168, 64), gpu, kSms);
+    dispatch(catalog(), post_pre(), mhc::shape_of(Type::kBFloat16, 4, 7168, 64), gpu, kSms);
   };
   ok &= within("a first lookup, without the driver's part", 1e3 * median_seconds(first_call), 50, "ms");
   ok &= within("a lookup with the shipped tables", lookup_nanoseconds(gpu, Type::kBFloat16), 200, "ns");

@@ -8,6 +8,9 @@
 
 namespace sennit {
 
+// The side of a block that shares a scale.
+inline constexpr int kScaleBlock = 128;
+
 // A smaller amax counts as this, the least power of two whose scale is a normal number in every FP8 type.
 inline constexpr float kSmallestAmax = 0x1p-110F;
 inline constexpr float kDeepGemmSmallestAmax = 1e-4F;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -28,26 +29,24 @@ struct KernelSpec {
   std::string order{};  // if set, a row may replace the heuristic's kernel only by one of the same order
   unsigned threads = 0;
   unsigned shared_bytes = 0;
-  int variant = 0;  // for the op's own launcher
 
-  // Whether it computes this shape correctly.
-  bool (*accepts)(const KernelSpec& kernel, const Shape& shape) = nullptr;
+  // Whether it computes this shape correctly. Null: every shape.
+  std::function<bool(const Shape& shape)> accepts{};
   // The heuristic takes the first kernel in the pack that accepts a shape and suits it. Null: only a
   // tuned row picks this kernel.
-  bool (*suits)(const KernelSpec& kernel, const Shape& shape, int sm_count) = nullptr;
+  std::function<bool(const Shape& shape, int sm_count)> suits{};
   std::string rule{};  // `suits` in words
 };
 
 // `suits`, for a kernel that the heuristic takes wherever it can.
-inline bool always(const KernelSpec& /*kernel*/, const Shape& /*shape*/, int /*sm_count*/) { return true; }
+inline bool always(const Shape& /*shape*/, int /*sm_count*/) { return true; }
 
 struct OpSpec {
   std::string name;  // "mhc.post_pre"
   std::vector<Dimension> dimensions;
-  std::vector<KernelSpec> kernels;  // the heuristic's favourite first
-  std::vector<Shape> probes;        // one legal shape from each class that `accepts` and `suits` tell apart
-  std::vector<std::string> layout_headers;  // relative to src/: where its kernels' arguments are laid out
-  std::vector<std::string> retired{};       // kernels of earlier releases: rows that name one are left out
+  std::vector<KernelSpec> kernels{};  // the heuristic's favourite first
+  std::vector<Shape> probes{};        // one legal shape from each class that `accepts` and `suits` tell apart
+  std::vector<std::string> layout_headers{};  // relative to src/: where its kernels' arguments are laid out
 };
 
 using Catalog = std::vector<OpSpec>;

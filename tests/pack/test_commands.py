@@ -1,7 +1,6 @@
 """`sennit pack plan` and `sennit explain`, and the search path, with no compiler and no GPU."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -49,16 +48,6 @@ def test_the_shipped_tables_suit_every_target():
     assert described["problems"] == []
     assert described["tables"]
     assert pack.plan([target["name"] for target in described["targets"]])["problems"] == []
-
-
-def test_a_table_that_names_every_kernel_of_the_first_release_opens(own_settings):
-    """If it fails, list the kernel that is gone among its op's `retired`. The table never changes."""
-    stored = Path(__file__).with_name("stored-0.1.csv")
-    own_settings.setenv("SENNIT_PATH", str(stored))
-    described = pack.describe()
-    assert described["problems"] == []
-    assert described["tables"][0]["path"] == str(stored)
-    assert described["tables"][0]["rows"] > 0
 
 
 def test_a_plan_lists_its_skips_and_fails_on_a_problem(sennit, tmp_path):

@@ -4,7 +4,8 @@
 #include <sennit/comm.h>
 
 #include "core/tensor.h"
-#include "ops/comm/params.h"
+#include "ops/comm/portable/launch.h"
+#include "ops/comm/sm90/launch.h"
 #include "ops/mhc/catalog.h"
 
 namespace sennit::comm {
@@ -29,74 +30,91 @@ bool fits_two_shots(int64_t bytes, int64_t world) {
   return packets < kInboxPackets && world * Owners::of(packets, world).pitch + packets <= kInboxPackets;
 }
 
-template <bool kScatters>
-int64_t shard_bytes(const Shape& shape) {
-  return kScatters ? ceil_div(shape[kBytes], shape[kWorld]) : shape[kBytes];
+constexpr const char* kPush = "ops/comm/portable/push.cu";
+constexpr const char* kPull = "ops/comm/portable/pull.cu";
+
+pack::OpSpec with_protocol(pack::OpSpec spec) {
+  spec.layout_headers.insert(spec.layout_headers.end(), {"ops/comm/protocol.h", "ops/comm/params.h"});
+  return spec;
 }
 
-template <bool kScatters>
-KernelSpec push_one_shot(const char* name) {
-  return {
-      .name = name,
-      .source = "ops/comm/portable/push.cu",
-      .threads = kThreads,
-      .variant = static_cast<int>(Algorithm::kPushOneShot),
-      .accepts =
-          [](const KernelSpec&, const Shape& shape) {
-            return shape[kWorld] * packets_in(shard_bytes<kScatters>(shape)) <= kInboxPackets;
-          },
-      .suits = [](const KernelSpec&, const Shape& shape,
-                  int) { return (shape[kWorld] - 1) * shard_bytes<kScatters>(shape) <= kMostOneShotBytes; },
-      .rule = "at most 512 KiB sent to all peers together"};
+pack::OpSpec plain_spec(const char* name) {
+  pack::OpSpec spec{.name = name,
+                    .dimensions = {{.name = "ranks", .most = kMaxRanks},
+                                   {.name = "bytes", .most = SENNIT_COMM_MAX_BYTES, .batch = true}},
+                    .layout_headers = {"core/host_device.h"}};
+  for (const int world : {2, kMaxRanks}) {
+    for (const int64_t bytes : {1 << 10, 1 << 20, 1 << 26}) spec.probes.push_back(shape_of(world, bytes));
+  }
+  return with_protocol(std::move(spec));
 }
 
-KernelSpec push_two_shot() {
-  return {.name = "comm_all_reduce_push_two_shot",
-          .source = "ops/comm/portable/push.cu",
-          .threads = kThreads,
-          .variant = static_cast<int>(Algorithm::kPushTwoShot),
-          .accepts = [](const KernelSpec&,
-                        const Shape& shape) { return fits_two_shots(shape[kBytes], shape[kWorld]); },
-          .suits = [](const KernelSpec&, const Shape& shape,
-                      int) { return shape[kWorld] > 2 && shape[kBytes] <= kMostTwoShotBytes; },
-          .rule = "more than 2 ranks and at most 1 MiB"};
+LaunchFunction<ExchangeCall> by(Algorithm algorithm) { return std::bind_front(launch_collective, algorithm); }
+
+KernelSpec for_any_size(const char* name, const char* source, unsigned threads = kThreads) {
+  return {.name = name, .source = source, .threads = threads, .suits = always, .rule = "any size"};
 }
 
-KernelSpec for_any_size(const char* name, const char* source, Algorithm algorithm) {
-  return {.name = name,
-          .source = source,
-          .threads = kThreads,
-          .variant = static_cast<int>(algorithm),
-          .suits = always,
-          .rule = "any size"};
-}
-
-KernelSpec control(const char* name) {
-  KernelSpec kernel = for_any_size(name, "ops/comm/portable/control.cu", Algorithm::kElsewhere);
-  kernel.threads = kHeaderLanes;
+KernelSpec push_one_shot(const char* name, bool scatters) {
+  const auto shard_bytes = [scatters](const Shape& shape) {
+    return scatters ? ceil_div(shape[kBytes], shape[kWorld]) : shape[kBytes];
+  };
+  KernelSpec kernel = for_any_size(name, kPush);
+  kernel.accepts = [=](const Shape& shape) {
+    return shape[kWorld] * packets_in(shard_bytes(shape)) <= kInboxPackets;
+  };
+  kernel.suits = [=](const Shape& shape, int) {
+    return (shape[kWorld] - 1) * shard_bytes(shape) <= kMostOneShotBytes;
+  };
+  kernel.rule = "at most 512 KiB sent to all peers together";
   return kernel;
 }
 
-std::vector<KernelSpec> kernels_of(Op op) {
-  constexpr const char* kPull = "ops/comm/portable/pull.cu";
-  if (op == Op::kCommAgree)
-    return {for_any_size("comm_agree", "ops/comm/portable/push.cu", Algorithm::kElsewhere)};
-  if (op == Op::kCommSkip) return {control("comm_skip")};
-  if (op == Op::kCommSpoil) return {control("comm_spoil")};
-  if (op == Op::kCommProbe) return {control("comm_probe")};
-  if (op == Op::kCommAllGather) {
-    return {push_one_shot<false>("comm_all_gather_push"),
-            for_any_size("comm_all_gather_pull", kPull, Algorithm::kPullOneShot)};
-  }
-  if (op == Op::kCommReduceScatter) {
-    return {push_one_shot<true>("comm_reduce_scatter_push"),
-            for_any_size("comm_reduce_scatter_pull", kPull, Algorithm::kPullOneShot)};
-  }
-  KernelSpec pair = for_any_size("comm_all_reduce_pull_one_shot", kPull, Algorithm::kPullOneShot);
-  pair.suits = [](const KernelSpec&, const Shape& shape, int) { return shape[kWorld] <= 2; };
+Description<ExchangeCall> describe_all_reduce() {
+  KernelSpec two_shot = for_any_size("comm_all_reduce_push_two_shot", kPush);
+  two_shot.accepts = [](const Shape& shape) { return fits_two_shots(shape[kBytes], shape[kWorld]); };
+  two_shot.suits = [](const Shape& shape, int) {
+    return shape[kWorld] > 2 && shape[kBytes] <= kMostTwoShotBytes;
+  };
+  two_shot.rule = "more than 2 ranks and at most 1 MiB";
+  KernelSpec pair = for_any_size("comm_all_reduce_pull_one_shot", kPull);
+  pair.suits = [](const Shape& shape, int) { return shape[kWorld] <= 2; };
   pair.rule = "at most 2 ranks";
-  return {push_one_shot<false>("comm_all_reduce_push_one_shot"), push_two_shot(), pair,
-          for_any_size("comm_all_reduce_pull_two_shot", kPull, Algorithm::kPullTwoShot)};
+
+  Description<ExchangeCall> op{plain_spec("comm.all_reduce")};
+  op.add(push_one_shot("comm_all_reduce_push_one_shot", /*scatters=*/false), by(Algorithm::kPushOneShot));
+  op.add(two_shot, by(Algorithm::kPushTwoShot));
+  op.add(pair, by(Algorithm::kPullOneShot));
+  op.add(for_any_size("comm_all_reduce_pull_two_shot", kPull), by(Algorithm::kPullTwoShot));
+  return op;
+}
+
+Description<ExchangeCall> describe_all_gather() {
+  Description<ExchangeCall> op{plain_spec("comm.all_gather")};
+  op.add(push_one_shot("comm_all_gather_push", /*scatters=*/false), by(Algorithm::kPushOneShot));
+  op.add(for_any_size("comm_all_gather_pull", kPull), by(Algorithm::kPullOneShot));
+  return op;
+}
+
+Description<ExchangeCall> describe_reduce_scatter() {
+  Description<ExchangeCall> op{plain_spec("comm.reduce_scatter")};
+  op.add(push_one_shot("comm_reduce_scatter_push", /*scatters=*/true), by(Algorithm::kPushOneShot));
+  op.add(for_any_size("comm_reduce_scatter_pull", kPull), by(Algorithm::kPullOneShot));
+  return op;
+}
+
+Description<ExchangeCall> describe_agree() {
+  Description<ExchangeCall> op{plain_spec("comm.agree")};
+  op.add(for_any_size("comm_agree", kPush), by(Algorithm::kElsewhere));
+  return op;
+}
+
+template <class ControlParams, int kBlocks = 1>
+Description<GpuCall<ControlParams>> describe_control(const char* name, const char* kernel) {
+  Description<GpuCall<ControlParams>> op{plain_spec(name)};
+  op.add(for_any_size(kernel, "ops/comm/portable/control.cu", kHeaderLanes),
+         launch_control<ControlParams, kBlocks>);
+  return op;
 }
 
 Type type_of(const Shape& shape) { return static_cast<Type>(shape[kType]); }
@@ -106,78 +124,69 @@ Shape boundary_of(const Shape& shape) {
 }
 
 // Each has the reduction order of the mHC kernel that it is made from, and is chosen where that one is.
-KernelSpec sm90_fused(const char* name, Algorithm algorithm, const char* rule) {
-  KernelSpec kernel = mhc::describe(Op::kMhcPostPre).kernels.front();
+void add_sm90_fused(Description<FusedCall>& op, const char* name, Algorithm algorithm, const char* rule) {
+  KernelSpec kernel = mhc::describe(mhc::Op::kPostPre).spec.kernels.front();
   kernel.name = name;
   kernel.source = "ops/comm/sm90/post_pre.cu";
   kernel.defines = {};
   kernel.shared_bytes = kFusedSharedBytes;
-  kernel.variant = kSm90Boundary + static_cast<int>(algorithm);
-  kernel.accepts = [](const KernelSpec& own, const Shape& shape) {
+  kernel.accepts = [algorithm](const Shape& shape) {
     return mhc::is_tuned_shape(boundary_of(shape)) &&
-           (algorithm_of(own) == Algorithm::kPushTwoShot || shape[kFusedWorld] == 2);
+           (algorithm == Algorithm::kPushTwoShot || shape[kFusedWorld] == 2);
   };
-  kernel.suits = always;
   kernel.rule += rule;
-  return kernel;
+  op.add(std::move(kernel), std::bind_front(launch_sm90_fused, algorithm));
 }
 
-template <Type kOwn>
-KernelSpec portable_fused() {
-  KernelSpec kernel = mhc::portable_kernel(kOwn, true);
-  kernel.name = fmt::format("comm_post_pre_portable_{}", kTypeLabels[static_cast<size_t>(kOwn)]);
+KernelSpec portable_fused(Type type) {
+  KernelSpec kernel = mhc::portable_kernel(type, true);
+  kernel.name = fmt::format("comm_post_pre_portable_{}", kTypeLabels.at(static_cast<size_t>(type)));
   kernel.source = "ops/comm/portable/post_pre.cu";
-  kernel.variant = static_cast<int>(Algorithm::kPushTwoShot);
-  kernel.accepts = [](const KernelSpec&, const Shape& shape) {
-    return type_of(shape) == kOwn && mhc::is_usual_shape(boundary_of(shape));
+  kernel.accepts = [type](const Shape& shape) {
+    return type_of(shape) == type && mhc::is_usual_shape(boundary_of(shape));
   };
   return kernel;
 }
 
-pack::OpSpec describe_fused() {
-  pack::OpSpec spec = mhc::describe(Op::kMhcPostPre);
-  spec.name = "comm.post_pre";
-  spec.dimensions.insert(spec.dimensions.begin() + kFusedWorld, {.name = "ranks", .most = kMaxRanks});
-  spec.kernels = {sm90_fused("comm_post_pre_sm90_one_shot", Algorithm::kPushOneShot, ", on 2 ranks"),
-                  sm90_fused("comm_post_pre_sm90_two_shot", Algorithm::kPushTwoShot, ""),
-                  portable_fused<Type::kBFloat16>(), portable_fused<Type::kFloat16>(),
-                  portable_fused<Type::kFloat32>()};
-  spec.probes.clear();
+Description<FusedCall> describe_fused() {
+  Description<FusedCall> op{with_protocol(mhc::boundary_spec("comm.post_pre"))};
+  op.spec.dimensions.insert(op.spec.dimensions.begin() + kFusedWorld, {.name = "ranks", .most = kMaxRanks});
+  op.spec.probes.clear();
+  add_sm90_fused(op, "comm_post_pre_sm90_one_shot", Algorithm::kPushOneShot, ", on 2 ranks");
+  add_sm90_fused(op, "comm_post_pre_sm90_two_shot", Algorithm::kPushTwoShot, "");
   for (const Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
+    op.add(portable_fused(type), launch_portable_fused);
     for (const int64_t hidden : {104, 4096}) {
-      for (const int world : {2, kMaxRanks}) spec.probes.push_back(fused_shape_of(type, 4, hidden, world, 1));
+      for (const int world : {2, kMaxRanks})
+        op.spec.probes.push_back(fused_shape_of(type, 4, hidden, world, 1));
     }
   }
-  return spec;
+  return op;
 }
 
-pack::OpSpec describe_plain(Op op) {
-  constexpr std::array kNames{"comm.all_reduce", "comm.all_gather", "comm.reduce_scatter", "comm.agree",
-                              "comm.skip",       "comm.spoil",      "comm.probe"};
-  pack::OpSpec spec{.name = kNames.at(static_cast<size_t>(op) - static_cast<size_t>(Op::kCommAllReduce)),
-                    .dimensions = {{.name = "ranks", .most = kMaxRanks},
-                                   {.name = "bytes", .most = SENNIT_COMM_MAX_BYTES, .batch = true}},
-                    .kernels = kernels_of(op),
-                    .probes = {},
-                    .layout_headers = {"core/host_device.h"}};
-  for (const int world : {2, kMaxRanks}) {
-    for (const int64_t bytes : {1 << 10, 1 << 20, 1 << 26}) spec.probes.push_back(shape_of(world, bytes));
-  }
-  return spec;
-}
+constexpr int kSpoilBlocks = 256;
 
 }  // namespace
+
+const CatalogOp<ExchangeCall> kAllReduceOp(describe_all_reduce);
+const CatalogOp<ExchangeCall> kAllGatherOp(describe_all_gather);
+const CatalogOp<ExchangeCall> kReduceScatterOp(describe_reduce_scatter);
+const CatalogOp<ExchangeCall> kAgreeOp(describe_agree);
+const CatalogOp<GpuCall<SkipParams>> kSkipOp([] {
+  return describe_control<SkipParams>("comm.skip", "comm_skip");
+});
+const CatalogOp<GpuCall<SpoilParams>> kSpoilOp([] {
+  return describe_control<SpoilParams, kSpoilBlocks>("comm.spoil", "comm_spoil");
+});
+const CatalogOp<GpuCall<ProbeParams>> kProbeOp([] {
+  return describe_control<ProbeParams>("comm.probe", "comm_probe");
+});
+const CatalogOp<FusedCall> kPostPreOp(describe_fused);
 
 bool can_fuse(const Shape& shape) {
   const int64_t row_bytes = shape[kHidden] * type_bytes(type_of(shape));
   return mhc::is_usual_shape(boundary_of(shape)) &&
          fits_two_shots(row_bytes * shape[kTokens], shape[kFusedWorld]);
-}
-
-pack::OpSpec describe(Op op) {
-  pack::OpSpec spec = op == Op::kCommPostPre ? describe_fused() : describe_plain(op);
-  spec.layout_headers.insert(spec.layout_headers.end(), {"ops/comm/protocol.h", "ops/comm/params.h"});
-  return spec;
 }
 
 }  // namespace sennit::comm

@@ -213,7 +213,7 @@ void Communicator::spoil(const sennit_comm_args& args) {
 }
 
 void Communicator::post_pre(const sennit_mhc_args& args) {
-  mhc::CheckedCall boundary(Op::kMhcPostPre, args);
+  mhc::CheckedCall boundary(mhc::Op::kPostPre, args);
   Call call = check_boundary_call(args, boundary.params(), config_);
   take_turn(call, [&] { backend_->post_pre(call, boundary, args); });
 }

@@ -5,7 +5,6 @@
 #include <cstdlib>
 
 #include "core/status.h"
-#include "ops/comm/catalog.h"
 
 namespace sennit::comm {
 namespace {
@@ -30,8 +29,9 @@ void refuse_if_peer_access_is_off(std::span<const Handle> ranks, int own) {
     fail(SENNIT_UNSUPPORTED, "NCCL_P2P_LEVEL={} turns peer access off", level);
 }
 
-void probe_peer_access(device::GpuSharing& sharing, device::Device& gpu, const pack::LoadedKernel& kernel,
-                       const Channel& channel, std::span<const Handle> ranks) {
+void probe_peer_access(device::GpuSharing& sharing, device::Device& gpu,
+                       const Chosen<GpuCall<ProbeParams>>& kernel, const Channel& channel,
+                       std::span<const Handle> ranks) {
   if (!needs_peer_access(ranks, channel.rank)) return;
   const device::Memory passed = sharing.allocate_on_host(kMaxRanks * sizeof(uint32_t));
   ProbeParams p{
@@ -40,7 +40,7 @@ void probe_peer_access(device::GpuSharing& sharing, device::Device& gpu, const p
     p.windows[peer.rank] = channel.windows[peer.rank];
     p.names[peer.rank] = peer.window;
   }
-  sharing.on_side_stream([&](void* stream) { gpu.launch(control_launch(kernel, stream, &p)); });
+  sharing.on_side_stream([&](void* stream) { kernel.launch({gpu, stream, gpu.properties().sm_count, p}); });
   for (const Handle& peer : ranks) {
     if (p.passed[peer.rank] == 0) {
       fail(SENNIT_UNSUPPORTED, "rank {}'s memory can be mapped, but data does not pass to and from it",

@@ -2,9 +2,9 @@
 // not.
 #pragma once
 
+#include "ops/catalog.h"
 #include "ops/comm/handle.h"
 #include "ops/comm/params.h"
-#include "pack/runtime/dispatch.h"
 
 namespace sennit::comm {
 
@@ -12,7 +12,8 @@ namespace sennit::comm {
 void refuse_if_peer_access_is_off(std::span<const Handle> ranks, int own);
 
 // By what a kernel finds when it reads and writes that memory. It needs no help from the peers.
-void probe_peer_access(device::GpuSharing& sharing, device::Device& gpu, const pack::LoadedKernel& kernel,
-                       const Channel& channel, std::span<const Handle> ranks);
+void probe_peer_access(device::GpuSharing& sharing, device::Device& gpu,
+                       const Chosen<GpuCall<ProbeParams>>& kernel, const Channel& channel,
+                       std::span<const Handle> ranks);
 
 }  // namespace sennit::comm

@@ -1,10 +1,11 @@
 #include <optional>
 #include <string>
 
-#include "ops/fp8/check.h"
-#include "ops/fp8/launch.h"
+#include "ops/gemm/check.h"
 
-namespace sennit::fp8 {
+#include "core/status.h"
+
+namespace sennit::gemm {
 namespace {
 
 using OptionalArgument = std::optional<Argument>;
@@ -36,7 +37,7 @@ Argument operand(const char* name, const DLTensor* tensor, const char* form) {
   if (matrix.shape().size() != 2) {
     fail(SENNIT_INVALID_VALUE, "{}: expected shape {}, got {}", name, form, dims_text(matrix.shape()));
   }
-  for (const int64_t size : matrix.shape()) check_size(matrix, "sizes", size);
+  for (const int64_t size : matrix.shape()) fp8::check_size(matrix, "sizes", size);
   return matrix;
 }
 
@@ -84,7 +85,7 @@ const uint8_t* locate_operand(const Argument& matrix, int k_dimension, Footprint
                               int64_t& stride) {
   const int64_t k = matrix.shape()[k_dimension];
   const int64_t alignment =
-      footprint.device().device_type != kDLCPU && k % kGpuAlignment == 0 ? kGpuAlignment : 1;
+      footprint.device().device_type != kDLCPU && k % fp8::kGpuAlignment == 0 ? fp8::kGpuAlignment : 1;
   const auto* data = static_cast<const uint8_t*>(footprint.strided(matrix, alignment, false));
   stride = data != nullptr && matrix.shape()[1 - k_dimension] > 1 ? matrix.stride(1 - k_dimension) : k;
   if (data == nullptr) return nullptr;
@@ -100,7 +101,7 @@ const uint8_t* locate_operand(const Argument& matrix, int k_dimension, Footprint
 void* locate_value(const std::string& name, const DLTensor* tensor, Footprint& footprint, bool written) {
   const OptionalArgument value = optional_fp32(name.c_str(), tensor);
   if (!value) return nullptr;
-  expect_one_value(*value);
+  fp8::expect_one_value(*value);
   return footprint.strided(*value, 1, written);
 }
 
@@ -118,7 +119,7 @@ class Checker {
       : a_(operand("a", args.a, "[M, K]")),
         scale_a_(optional_fp32("scale_a", args.scale_a)),
         footprint_(a_, false) {
-    shared_.a_type = expect_fp8(a_);
+    shared_.a_type = fp8::expect_fp8(a_);
     shared_.m = static_cast<int32_t>(a_.shape()[0]);
     shared_.k = static_cast<int32_t>(a_.shape()[1]);
     shared_.a = locate_operand(a_, 1, footprint_, shared_.a_stride);
@@ -147,7 +148,7 @@ class Checker {
 
  private:
   void check_b(const Argument& b, ProductParams& p) {
-    p.b_type = expect_fp8(b);
+    p.b_type = fp8::expect_fp8(b);
     if (b.shape()[0] != p.k) {
       fail(SENNIT_INVALID_VALUE, "{}: expected shape [{}, N] to match a {}, got {}", b.name(), p.k,
            dims_text(a_.shape()), dims_text(b.shape()));
@@ -163,10 +164,10 @@ class Checker {
   }
 
   void check_out(const Argument& out, ProductParams& p) {
-    p.out_type = expect_own_kind(out, {Type::kBFloat16, Type::kFloat16, Type::kFloat32, Type::kE4m3,
-                                       Type::kE5m2, Type::kE4m3Fnuz, Type::kE5m2Fnuz});
+    p.out_type = fp8::expect_own_kind(out, {Type::kBFloat16, Type::kFloat16, Type::kFloat32, Type::kE4m3,
+                                            Type::kE5m2, Type::kE4m3Fnuz, Type::kE5m2Fnuz});
     out.expect_shape({}, {p.m, p.n});
-    p.out = footprint_.write(out, kGpuAlignment);
+    p.out = footprint_.write(out, fp8::kGpuAlignment);
   }
 
   Argument a_;
@@ -202,4 +203,4 @@ void CheckedProducts::keep(const ProductParams& params) {
   if (params.out != nullptr || params.amax != nullptr) params_.at(count_++) = params;
 }
 
-}  // namespace sennit::fp8
+}  // namespace sennit::gemm

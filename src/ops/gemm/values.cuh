@@ -4,9 +4,9 @@
 #include "gpu/fp8.cuh"
 #include "gpu/memory.cuh"
 #include "gpu/sync.cuh"
-#include "ops/fp8/params.h"
+#include "ops/gemm/params.h"
 
-namespace sennit::fp8 {
+namespace sennit::gemm {
 
 SENNIT_DEVICE float bias_at(const ProductParams& p, int column) {
   if (p.bias == nullptr) return 0;
@@ -78,4 +78,4 @@ class ResultWriter {
   uint32_t amax_bits_ = 0;
 };
 
-}  // namespace sennit::fp8
+}  // namespace sennit::gemm

@@ -4,8 +4,8 @@
 #include <sennit/mhc.h>
 
 #include "core/tensor.h"
-#include "ops/mhc/portable/params.h"
-#include "ops/mhc/sm90/params.h"
+#include "ops/mhc/portable/launch.h"
+#include "ops/mhc/sm90/launch.h"
 
 namespace sennit::mhc {
 namespace {
@@ -16,18 +16,6 @@ using pack::Shape;
 
 enum Column : size_t { kType, kStreams, kHidden, kTokens };
 
-bool accepts_tuned(const KernelSpec& /*kernel*/, const Shape& shape) { return is_tuned_shape(shape); }
-
-template <Type kOwn, bool kUsual>
-bool accepts_portable(const KernelSpec& /*kernel*/, const Shape& shape) {
-  return shape[kType] == static_cast<int64_t>(kOwn) && (!kUsual || is_usual_shape(shape));
-}
-
-template <bool kUsual>
-constexpr std::array kAcceptsPortable{accepts_portable<Type::kBFloat16, kUsual>,
-                                      accepts_portable<Type::kFloat16, kUsual>,
-                                      accepts_portable<Type::kFloat32, kUsual>};
-
 KernelSpec sm90_boundary(const char* source, int stages) {
   return {.name = fmt::format("mhc_sm90_{}_s{}", source, stages),
           .source = "ops/mhc/sm90/boundary.cu",
@@ -37,35 +25,26 @@ KernelSpec sm90_boundary(const char* source, int stages) {
           .order = "slices",
           .threads = sm90::kThreads,
           .shared_bytes = sm90::kMaxSharedBytes,
-          .variant = kSm90Boundary - stages,
-          .accepts = accepts_tuned};
+          .accepts = is_tuned_shape};
 }
 
-void add_sm90(Op op, std::vector<KernelSpec>& kernels) {
-  const size_t first = kernels.size();
-  if (op == Op::kMhcPost) {
-    kernels.push_back({.name = "mhc_sm90_post",
-                       .source = "ops/mhc/sm90/post.cu",
-                       .features = {"pdl", "setmaxnreg"},
-                       .targets = {"sm_90a"},
-                       .threads = kPostThreads,
-                       .variant = kSm90Post,
-                       .accepts = accepts_tuned});
+void add_sm90(Op op, Description<BoundaryCall>& description) {
+  if (op == Op::kPost) {
+    description.add({.name = "mhc_sm90_post",
+                     .source = "ops/mhc/sm90/post.cu",
+                     .features = {"pdl", "setmaxnreg"},
+                     .targets = {"sm_90a"},
+                     .threads = kPostThreads,
+                     .accepts = is_tuned_shape},
+                    sm90::launch_post);
   } else {
-    const char* source = op == Op::kMhcPostPre ? "mix" : op == Op::kMhcExpandPre ? "expand" : "residual";
-    for (const int stages : {3, 4, 2}) kernels.push_back(sm90_boundary(source, stages));
+    const char* source = op == Op::kPostPre ? "mix" : op == Op::kExpandPre ? "expand" : "residual";
+    for (const int stages : {3, 4, 2})
+      description.add(sm90_boundary(source, stages), std::bind_front(sm90::launch_boundary, stages));
   }
-  kernels[first].suits = always;
-  kernels[first].rule = "bf16, 4 streams and a hidden size that is a multiple of 1024";
-}
-
-void add_portable(pack::OpSpec& op) {
-  for (const Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
-    for (const bool usual : {true, false}) op.kernels.push_back(portable_kernel(type, usual));
-    for (const int tokens : {4, 1})
-      op.retired.push_back(
-          fmt::format("mhc_portable_{}_t{}", kTypeLabels[static_cast<size_t>(type)], tokens));
-  }
+  KernelSpec& first = description.spec.kernels.front();
+  first.suits = always;
+  first.rule = "bf16, 4 streams and a hidden size that is a multiple of 1024";
 }
 
 std::vector<Shape> probes() {
@@ -79,6 +58,18 @@ std::vector<Shape> probes() {
   }
   return shapes;
 }
+
+template <Op kOp>
+Description<BoundaryCall> describe_one() {
+  return describe(kOp);
+}
+
+// In the order of Op.
+const CatalogOp<BoundaryCall> kOps[]{{describe_one<Op::kPostPre>},
+                                     {describe_one<Op::kPre>},
+                                     {describe_one<Op::kExpandPre>},
+                                     {describe_one<Op::kPost>},
+                                     {describe_one<Op::kHead>}};
 
 }  // namespace
 
@@ -102,26 +93,35 @@ KernelSpec portable_kernel(Type type, bool usual) {
           .order = "panels",
           .threads = portable::kThreads,
           .shared_bytes = sizeof(portable::Shared),
-          .variant = kPortable,
-          .accepts = (usual ? kAcceptsPortable<true> : kAcceptsPortable<false>).at(index),
+          .accepts =
+              [=](const Shape& shape) {
+                return shape[kType] == static_cast<int64_t>(type) && (!usual || is_usual_shape(shape));
+              },
           .suits = always,
           .rule = usual ? "4 streams, and rows of whole 16 bytes and at most 65536 values" : "any shape"};
 }
 
-pack::OpSpec describe(Op op) {
-  constexpr std::array kNames{"mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.post", "mhc.head"};
-  pack::OpSpec spec{.name = kNames.at(static_cast<size_t>(op)),
-                    .dimensions = {{.name = "dtype", .labels = {kTypeLabels.begin(), kTypeLabels.end()}},
-                                   {.name = "streams", .most = kMaxStreams},
-                                   {.name = "hidden", .most = SENNIT_MHC_MAX_HIDDEN},
-                                   {.name = "tokens", .most = SENNIT_MHC_MAX_TOKENS, .batch = true}},
-                    .kernels = {},
-                    .probes = probes(),
-                    .layout_headers = {"core/host_device.h", "ops/mhc/params.h", "ops/mhc/portable/params.h",
-                                       "ops/mhc/sm90/params.h"}};
-  add_sm90(op, spec.kernels);
-  add_portable(spec);
-  return spec;
+pack::OpSpec boundary_spec(const char* name) {
+  return {.name = name,
+          .dimensions = {{.name = "dtype", .labels = {kTypeLabels.begin(), kTypeLabels.end()}},
+                         {.name = "streams", .most = kMaxStreams},
+                         {.name = "hidden", .most = SENNIT_MHC_MAX_HIDDEN},
+                         {.name = "tokens", .most = SENNIT_MHC_MAX_TOKENS, .batch = true}},
+          .probes = probes(),
+          .layout_headers = {"core/host_device.h", "ops/mhc/params.h", "ops/mhc/portable/params.h",
+                             "ops/mhc/sm90/params.h"}};
 }
+
+Description<BoundaryCall> describe(Op op) {
+  constexpr std::array kNames{"mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.post", "mhc.head"};
+  Description<BoundaryCall> description{boundary_spec(kNames.at(static_cast<size_t>(op)))};
+  add_sm90(op, description);
+  for (const Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
+    for (const bool usual : {true, false}) description.add(portable_kernel(type, usual), portable::launch);
+  }
+  return description;
+}
+
+const CatalogOp<BoundaryCall>& catalog_op(Op op) { return kOps[static_cast<size_t>(op)]; }
 
 }  // namespace sennit::mhc

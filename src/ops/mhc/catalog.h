@@ -1,17 +1,16 @@
 // The mHC kernels, as the pack layer sees them.
 #pragma once
 
-#include "ops/catalog.h"
-#include "ops/mhc/params.h"
+#include "ops/mhc/launch.h"
+#include "ops/mhc/op.h"
 
 namespace sennit::mhc {
 
-// KernelSpec::variant is one of these.
-inline constexpr int kPortable = 0;
-inline constexpr int kSm90Post = -1;
-inline constexpr int kSm90Boundary = -10;  // less the most stages that it uses
+const CatalogOp<BoundaryCall>& catalog_op(Op op);
+Description<BoundaryCall> describe(Op op);
 
-pack::OpSpec describe(Op op);
+// An op of this name with a boundary's dimensions, probes and headers, and no kernels yet.
+pack::OpSpec boundary_spec(const char* name);
 
 inline pack::Shape shape_of(Type type, int64_t streams, int64_t hidden, int64_t tokens) {
   return {static_cast<int64_t>(type), streams, hidden, tokens};

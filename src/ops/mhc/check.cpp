@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/status.h"
-#include "ops/fp8/kinds.h"
+#include "ops/common/fp8.h"
 
 namespace sennit::mhc {
 namespace {
@@ -13,8 +13,8 @@ static_assert(kMaxStreams == SENNIT_MHC_MAX_STREAMS);
 constexpr size_t kVector = 16;  // kernels move this many bytes at a time
 
 Argument reference_tensor(Op op, const sennit_mhc_args& args) {
-  const Argument rows = op == Op::kMhcExpandPre ? Argument("new_residual", args.new_residual)
-                                                : Argument("residual", args.residual);
+  const Argument rows = op == Op::kExpandPre ? Argument("new_residual", args.new_residual)
+                                             : Argument("residual", args.residual);
   rows.expect_rank_at_least(2, "[..., streams, hidden]");
   return rows;
 }
@@ -77,7 +77,7 @@ CheckedCall::CheckedCall(Op op, const sennit_mhc_args& args, Pass pass)
   check_presence();
   check_rows();
   check_numbers();
-  if (op == Op::kMhcPost) return;
+  if (op == Op::kPost) return;
   check_weights();
   if (pass == Pass::kBackward) return;
   check_new_mixes();
@@ -88,16 +88,16 @@ void CheckedCall::check_presence() const {
   const auto unless = [](bool taken, const char* name, const void* given) {
     if (!taken) refuse(name, given, "this op does not take it");
   };
-  const bool mixes = op_ == Op::kMhcPostPre || op_ == Op::kMhcPost;
-  const bool expands = op_ == Op::kMhcExpandPre;
-  const bool collapses = op_ != Op::kMhcPost;
+  const bool mixes = op_ == Op::kPostPre || op_ == Op::kPost;
+  const bool expands = op_ == Op::kExpandPre;
+  const bool collapses = op_ != Op::kPost;
   unless(mixes || expands, "x", args_.x);
   unless(!expands, "residual", args_.residual);
   unless(mixes, "post_mix", args_.post_mix);
   unless(mixes, "comb_mix", args_.comb_mix);
   unless(mixes || expands, "new_residual", args_.new_residual);
-  unless(collapses && op_ != Op::kMhcHead, "new_post_mix", args_.new_post_mix);
-  unless(collapses && op_ != Op::kMhcHead, "new_comb_mix", args_.new_comb_mix);
+  unless(collapses && op_ != Op::kHead, "new_post_mix", args_.new_post_mix);
+  unless(collapses && op_ != Op::kHead, "new_comb_mix", args_.new_comb_mix);
   unless(collapses, "fn", args_.fn);
   unless(collapses, "scale", args_.scale);
   unless(collapses, "base", args_.base);
@@ -157,7 +157,7 @@ Argument CheckedCall::mix(const char* name, const DLTensor* tensor, bool square)
 
 void CheckedCall::check_rows() {
   const std::initializer_list<Type> types{Type::kBFloat16, Type::kFloat16, Type::kFloat32};
-  const bool has_x = op_ != Op::kMhcPre && op_ != Op::kMhcHead;
+  const bool has_x = op_ != Op::kPre && op_ != Op::kHead;
   params_.type = has_x ? Argument("x", args_.x).expect_type(types) : rows_.expect_type(types);
   int64_t tokens = 1;
   for (const int64_t size : leading_) tokens *= size;
@@ -167,7 +167,7 @@ void CheckedCall::check_rows() {
   params_.streams = static_cast<int32_t>(last[0]);
   params_.hidden = static_cast<int32_t>(last[1]);
 
-  params_.source = !has_x ? Source::kResidual : op_ == Op::kMhcExpandPre ? Source::kExpand : Source::kMix;
+  params_.source = !has_x ? Source::kResidual : op_ == Op::kExpandPre ? Source::kExpand : Source::kMix;
   if (has_x) params_.x = footprint_.read(activation("x", args_.x, false), kVector);
   if (params_.source != Source::kExpand) {
     params_.residual = footprint_.read(activation("residual", args_.residual, true), kVector);
@@ -176,7 +176,7 @@ void CheckedCall::check_rows() {
     params_.post_mix = static_cast<float*>(footprint_.read(mix("post_mix", args_.post_mix, false), kVector));
     params_.comb_mix = static_cast<float*>(footprint_.read(mix("comb_mix", args_.comb_mix, true), kVector));
   }
-  if (!has_x || (pass_ == Pass::kBackward && op_ == Op::kMhcPost)) return;
+  if (!has_x || (pass_ == Pass::kBackward && op_ == Op::kPost)) return;
   const Argument rows = activation("new_residual", args_.new_residual, true);
   params_.new_residual =
       pass_ == Pass::kForward ? footprint_.write(rows, kVector) : footprint_.read(rows, kVector);
@@ -184,7 +184,7 @@ void CheckedCall::check_rows() {
 
 void CheckedCall::check_weights() {
   const int64_t n = params_.streams;
-  const bool head = op_ == Op::kMhcHead;
+  const bool head = op_ == Op::kHead;
   const int64_t outputs = head ? n : n * (n + 2);
   params_.outputs = static_cast<int32_t>(outputs);
   params_.fn =
@@ -207,7 +207,7 @@ void CheckedCall::check_new_mixes() {
     return static_cast<float*>(footprint_.write(mix(name, tensor, square), kVector));
   };
   if (args_.new_pre_mix != nullptr) params_.new_pre_mix = output("new_pre_mix", args_.new_pre_mix, false);
-  if (op_ == Op::kMhcHead) return;
+  if (op_ == Op::kHead) return;
   params_.new_post_mix = output("new_post_mix", args_.new_post_mix, false);
   params_.new_comb_mix = output("new_comb_mix", args_.new_comb_mix, true);
 }

@@ -3,7 +3,7 @@
 #include <sennit/mhc.h>
 
 #include "core/tensor.h"
-#include "ops/catalog.h"
+#include "ops/mhc/op.h"
 #include "ops/mhc/params.h"
 
 namespace sennit::mhc {

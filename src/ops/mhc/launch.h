@@ -1,9 +1,8 @@
-// Grids and arguments for the mHC kernels.
+// What the launch functions of both GPU tiers are given.
 #pragma once
 
-#include "ops/mhc/portable/plan.h"
-#include "ops/mhc/sm90/plan.h"
-#include "pack/runtime/dispatch.h"
+#include "ops/catalog.h"
+#include "ops/mhc/params.h"
 
 namespace sennit::mhc {
 
@@ -15,16 +14,17 @@ struct Placement {
   uint64_t timeout_ns = 10'000'000'000;
 };
 
+struct BoundaryCall {
+  device::Device& gpu;
+  const Params& params;
+  Placement placement;
+
+  // Null for post, whose blocks share nothing.
+  [[nodiscard]] std::shared_ptr<void> barrier_state() const {
+    return params.fn != nullptr ? gpu.barrier_state(placement.stream) : nullptr;
+  }
+};
+
 size_t workspace_needed(DLDevice device, Type type, int64_t tokens, int64_t streams, int64_t hidden);
-
-// `state` is a barrier state, or null for post.
-sm90::Arguments sm90_arguments(device::Device& gpu, const Params& p, const Placement& placement, void* state,
-                               const sm90::Room& room);
-
-portable::Arguments portable_arguments(device::Device& gpu, const Params& p, const Placement& placement,
-                                       void* state, uint32_t inputs = 0);
-
-void launch(device::Device& gpu, const pack::LoadedKernel& kernel, const Params& params,
-            const Placement& placement);
 
 }  // namespace sennit::mhc

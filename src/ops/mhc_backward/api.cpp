@@ -28,8 +28,8 @@ void check_upstream(Op op, const sennit_mhc_backward_args& args, CheckedCall& ca
     if (!given(name, tensor, exists)) return static_cast<float*>(nullptr);
     return static_cast<float*>(call.footprint().read(call.mix(name, tensor, square), kVector));
   };
-  const bool collapses = op != Op::kMhcPost;
-  const bool all_mixes = collapses && op != Op::kMhcHead;
+  const bool collapses = op != Op::kPost;
+  const bool all_mixes = collapses && op != Op::kHead;
   g.new_residual =
       activation("grad_new_residual", args.grad_new_residual, g.call.source != Source::kResidual, true);
   g.new_pre_mix = mix("grad_new_pre_mix", args.grad_new_pre_mix, collapses, false);
@@ -90,26 +90,26 @@ sennit_status call(Op op, const sennit_mhc_backward_args* args) {
 }  // namespace
 }  // namespace sennit::mhc::backward
 
-using sennit::Op;
+using sennit::mhc::Op;
 
 sennit_status sennit_mhc_post_pre_backward(const sennit_mhc_backward_args* args) {
-  return sennit::mhc::backward::call(Op::kMhcPostPre, args);
+  return sennit::mhc::backward::call(Op::kPostPre, args);
 }
 
 sennit_status sennit_mhc_pre_backward(const sennit_mhc_backward_args* args) {
-  return sennit::mhc::backward::call(Op::kMhcPre, args);
+  return sennit::mhc::backward::call(Op::kPre, args);
 }
 
 sennit_status sennit_mhc_expand_pre_backward(const sennit_mhc_backward_args* args) {
-  return sennit::mhc::backward::call(Op::kMhcExpandPre, args);
+  return sennit::mhc::backward::call(Op::kExpandPre, args);
 }
 
 sennit_status sennit_mhc_post_backward(const sennit_mhc_backward_args* args) {
-  return sennit::mhc::backward::call(Op::kMhcPost, args);
+  return sennit::mhc::backward::call(Op::kPost, args);
 }
 
 sennit_status sennit_mhc_head_backward(const sennit_mhc_backward_args* args) {
-  return sennit::mhc::backward::call(Op::kMhcHead, args);
+  return sennit::mhc::backward::call(Op::kHead, args);
 }
 
 sennit_status sennit_mhc_backward_workspace_size(DLDevice device, DLDataType type, int64_t tokens,

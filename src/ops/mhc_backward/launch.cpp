@@ -3,59 +3,15 @@
 #include <algorithm>
 
 #include "ops/mhc/catalog.h"
+#include "ops/mhc_backward/catalog.h"
 #include "ops/mhc_backward/sm90/params.h"
-#include "pack/runtime/dispatch.h"
 
 namespace sennit::mhc::backward {
 namespace {
 
-using pack::always;
-using pack::KernelSpec;
-using pack::Shape;
-
-// KernelSpec::variant is this, or for a portable kernel the most streams that it takes.
-constexpr int kSm90 = -1;
-
 // Tokens are split into as many groups as make this many columns of flat(R) in all. That is 128 Hopper
 // blocks, about one for each SM. It cannot follow the real count, because it fixes the order of sums.
 constexpr int64_t kGroupedColumns = 128 * kStreams * kSliceWidth;
-
-// Any whole number of slices will do, so these are more shapes than the forward kernel takes.
-bool suits_sm90(Type type, int64_t streams, int64_t hidden) {
-  return type == Type::kBFloat16 && streams == kStreams && hidden % kSliceWidth == 0 &&
-         hidden <= sm90::kMaxHidden;
-}
-
-bool accepts(const KernelSpec& kernel, const Shape& shape) {
-  const int64_t streams = shape[1];
-  if (kernel.variant == kSm90) return suits_sm90(static_cast<Type>(shape[0]), streams, shape[2]);
-  return kernel.variant == 0 || kernel.variant == (streams <= kFewStreams ? kFewStreams : kMaxStreams);
-}
-
-KernelSpec portable_kernel(const std::string& name, unsigned threads, int streams) {
-  return {.name = name + (streams != 0 ? "_n" + std::to_string(streams) : ""),
-          .source = "ops/mhc_backward/portable/backward.cu",
-          .order = "rows",
-          .threads = threads,
-          .variant = streams,
-          .accepts = accepts,
-          .suits = always,
-          .rule = "any shape"};
-}
-
-KernelSpec sm90_kernel(const char* name, unsigned shared_bytes) {
-  return {.name = name,
-          .source = "ops/mhc_backward/sm90/backward.cu",
-          .features = {"cp_async", "mma_bf16"},
-          .targets = {"sm_90a"},
-          .order = "slices",
-          .threads = kThreads,
-          .shared_bytes = shared_bytes,
-          .variant = kSm90,
-          .accepts = accepts,
-          .suits = always,
-          .rule = "bf16, 4 streams and a hidden size that is a multiple of 256"};
-}
 
 // How a shape is divided, and the workspace's regions as offsets in bytes.
 struct Layout {
@@ -130,34 +86,6 @@ Totals totals_for(const Arguments& a, const Layout& layout, bool mixes_in_parts)
 
 }  // namespace
 
-pack::OpSpec describe(Op op) {
-  pack::OpSpec spec = mhc::describe(Op::kMhcPostPre);  // for its dimensions and probes
-  spec.layout_headers.insert(
-      spec.layout_headers.end(),
-      {"ops/mhc_backward/params.h", "ops/mhc_backward/arguments.h", "ops/mhc_backward/sm90/params.h"});
-  spec.kernels.clear();
-  const auto add_portable = [&](const char* name, unsigned threads) {
-    for (const int streams : {kFewStreams, kMaxStreams})
-      spec.kernels.push_back(portable_kernel(name, threads, streams));
-  };
-  if (op == Op::kMhcBackwardSums) {
-    spec.name = "mhc_backward.sums";
-    spec.kernels.push_back(sm90_kernel("mhc_backward_sm90_sums", sizeof(SumsShared)));
-    add_portable("mhc_backward_portable_sums", kThreads);
-  } else if (op == Op::kMhcBackwardFactors) {
-    spec.name = "mhc_backward.factors";
-    add_portable("mhc_backward_factors", kFactorsThreads);
-  } else if (op == Op::kMhcBackwardRows) {
-    spec.name = "mhc_backward.rows";
-    spec.kernels.push_back(sm90_kernel("mhc_backward_sm90_rows", sizeof(RowsShared)));
-    add_portable("mhc_backward_portable_rows", kThreads);
-  } else {
-    spec.name = "mhc_backward.totals";
-    spec.kernels.push_back(portable_kernel("mhc_backward_totals", kThreads, 0));
-  }
-  return spec;
-}
-
 size_t workspace_size(Type type, int64_t tokens, int64_t streams, int64_t hidden) {
   return Layout(type, tokens, streams, hidden).size;
 }
@@ -165,45 +93,25 @@ size_t workspace_size(Type type, int64_t tokens, int64_t streams, int64_t hidden
 void launch(device::Device& gpu, const Gradients& g, void* stream, void* workspace) {
   const Params& p = g.call;
   const int sm_count = gpu.sm_count(stream);
-  const Shape shape = shape_of(p.type, p.streams, p.hidden, p.tokens);
+  const pack::Shape shape = shape_of(p.type, p.streams, p.hidden, p.tokens);
   // All are found before any runs, so that a call with no kernel writes nothing.
-  const auto find = [&](Op op) {
-    return pack::dispatch(catalog(), static_cast<size_t>(op), shape, gpu, sm_count);
-  };
-  const pack::LoadedKernel sums = find(Op::kMhcBackwardSums);
-  const pack::LoadedKernel factors = find(Op::kMhcBackwardFactors);
-  const pack::LoadedKernel totals = find(Op::kMhcBackwardTotals);
-  const pack::LoadedKernel rows = find(Op::kMhcBackwardRows);
-  const auto run = [&](const pack::LoadedKernel& kernel, device::Argument arguments, int64_t blocks) {
-    if (blocks == 0) return;
-    gpu.launch({.kernel = kernel.handle,
-                .stream = stream,
-                .params = arguments,
-                .blocks = static_cast<unsigned>(blocks),
-                .threads = kernel.spec->threads,
-                .shared_bytes = kernel.spec->shared_bytes,
-                .programmatic = false});
-  };
+  const Chosen sums = kSumsOp.choose(shape, gpu, sm_count);
+  const Chosen factors = kFactorsOp.choose(shape, gpu, sm_count);
+  const Chosen totals = kTotalsOp.choose(shape, gpu, sm_count);
+  const Chosen rows = kRowsOp.choose(shape, gpu, sm_count);
 
   const Layout layout(p.type, p.tokens, p.streams, p.hidden);
-  Arguments a = arguments_for(g, layout, workspace);
+  Progress progress{.arguments = arguments_for(g, layout, workspace),
+                    .portable_slices = static_cast<int32_t>(layout.portable_slices),
+                    .sm90_slices = static_cast<int32_t>(layout.sm90_slices),
+                    .mixes_in_parts = false};
+  const StageCall call{gpu, stream, progress};
   if (p.fn != nullptr) {
-    const bool tuned = sums.spec->variant == kSm90;
-    a.whole_sums = tuned ? 1 : 0;
-    a.slices = static_cast<int32_t>(tuned ? layout.sm90_slices : layout.portable_slices);
-    run(sums, &a, int64_t{a.slices} * (tuned ? a.groups : ceil_div(p.tokens, kTileTokens)));
-    run(factors, &a, ceil_div(p.tokens, kFactorsTokens));
+    sums.launch(call);
+    factors.launch(call);
   }
-  const bool tuned = rows.spec->variant == kSm90;
-  if (g.wants_rows() || g.wants_weights()) {
-    const PortableRows roles(a);
-    a.slices = static_cast<int32_t>(layout.sm90_slices);
-    run(rows, &a, tuned ? a.slices * a.groups : roles.fn_blocks + roles.norm_blocks + roles.token_blocks);
-  }
-  const Totals wanted = totals_for(a, layout, tuned);
-  int64_t blocks = 0;
-  for (const Total& total : wanted.totals) blocks += total.blocks();
-  run(totals, &wanted, blocks);
+  if (g.wants_rows() || g.wants_weights()) rows.launch(call);
+  totals.launch({gpu, stream, sm_count, totals_for(progress.arguments, layout, progress.mixes_in_parts)});
 }
 
 }  // namespace sennit::mhc::backward

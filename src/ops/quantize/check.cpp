@@ -1,7 +1,8 @@
-#include "ops/fp8/check.h"
-#include "ops/fp8/launch.h"
+#include "ops/quantize/check.h"
 
-namespace sennit::fp8 {
+#include "core/status.h"
+
+namespace sennit::quantize {
 namespace {
 
 constexpr int64_t kAll = -1;
@@ -33,18 +34,17 @@ QuantizeParams measure(const Argument& x, const int64_t* block) {
     p.rows *= p.columns;
     p.columns = size;
   }
-  check_size(x, "an M", p.rows);
-  check_size(x, "a K", p.columns);
+  fp8::check_size(x, "an M", p.rows);
+  fp8::check_size(x, "a K", p.columns);
   return p;
 }
 
 size_t workspace_needed(DLDevice device, const QuantizeParams& p) {
-  return bits_as<int32_t>(device.device_type) != kDLCPU && p.block == Block::kTensor ? kQuantizeWorkspaceBytes
-                                                                                     : 0;
+  return bits_as<int32_t>(device.device_type) != kDLCPU && p.block == Block::kTensor ? kWorkspaceBytes : 0;
 }
 
 void expect_scale_shape(const Argument& scale, const Argument& x, const QuantizeParams& p) {
-  if (p.block == Block::kTensor) return expect_one_value(scale);
+  if (p.block == Block::kTensor) return fp8::expect_one_value(scale);
   const int64_t width = p.block == Block::k1x32 ? 32 : kScaleBlock;
   const int64_t columns = p.block == Block::kRow ? 1 : ceil_div(p.columns, width);
   if (p.block == Block::k128x128) return scale.expect_shape({}, {ceil_div(p.rows, width), columns});
@@ -67,7 +67,7 @@ CheckedCast check_cast(const sennit_fp8_quantize_args& args) {
   const Argument x("x", args.x);
   QuantizeParams p = measure(x, args.block);
   const Argument q("q", args.q);
-  p.q_type = expect_fp8(q);
+  p.q_type = fp8::expect_fp8(q);
   q.expect_shape(x.shape(), {});
   const Argument scale("scale", args.scale);
   p.scale_type = scale.expect_type({Type::kFloat32, Type::kE8m0});
@@ -75,8 +75,8 @@ CheckedCast check_cast(const sennit_fp8_quantize_args& args) {
   expect_scale_shape(scale, x, p);
 
   Footprint footprint(x, false);
-  p.x = footprint.read(x, kGpuAlignment);
-  p.q = static_cast<uint8_t*>(footprint.write(q, kGpuAlignment));
+  p.x = footprint.read(x, fp8::kGpuAlignment);
+  p.q = static_cast<uint8_t*>(footprint.write(q, fp8::kGpuAlignment));
   const MatrixStrides strides = scale.matrix_strides();
   p.scale = {.data = static_cast<uint8_t*>(footprint.strided(scale, 1, true)),
              .row_stride = strides.row * scale.element_bytes(),
@@ -87,4 +87,4 @@ CheckedCast check_cast(const sennit_fp8_quantize_args& args) {
   return {.device = x.device(), .params = p};
 }
 
-}  // namespace sennit::fp8
+}  // namespace sennit::quantize

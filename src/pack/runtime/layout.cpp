@@ -23,7 +23,7 @@ std::string layout(const OpSpec& op, HashHeader hash_header) {
   for (const std::string& header : op.layout_headers)
     text += fmt::format("{} {}\n", header, hash_header(header));
   for (const KernelSpec& kernel : op.kernels) {
-    text += fmt::format("{} {} {} {} {}\n", kernel.name, kernel.threads, kernel.shared_bytes, kernel.variant,
+    text += fmt::format("{} {} {} {}\n", kernel.name, kernel.threads, kernel.shared_bytes,
                         fmt::join(kernel.defines, " "));
   }
   return sha256(text);

@@ -94,7 +94,7 @@ std::optional<size_t> Selector::heuristic(const Shape& shape, int sm_count) cons
   for (size_t i = 0; i < spec_->kernels.size(); ++i) {
     const KernelSpec& kernel = spec_->kernels[i];
     if (kernel.suits == nullptr || !absent_[i].empty()) continue;
-    if (accepts(kernel, shape) && kernel.suits(kernel, shape, sm_count)) return i;
+    if (accepts(kernel, shape) && kernel.suits(shape, sm_count)) return i;
   }
   return std::nullopt;
 }

@@ -18,7 +18,7 @@ Shape parse_shape(const OpSpec& op, std::string_view text);
 std::string format_shape(const OpSpec& op, const Shape& shape);
 
 inline bool accepts(const KernelSpec& kernel, const Shape& shape) {
-  return kernel.accepts == nullptr || kernel.accepts(kernel, shape);
+  return kernel.accepts == nullptr || kernel.accepts(shape);
 }
 
 }  // namespace sennit::pack

@@ -77,7 +77,7 @@ std::vector<Row> parse_table(const Catalog& catalog, std::string bytes, const st
   const bool is_log = text.starts_with(kLogTitle);  // people keep it beside their tables
   reader.for_each_row(file, [&] {
     if (is_log && !reader.header().find("kernel")) return;
-    if (const std::optional<Row> row = reader.row()) rows.push_back(*row);
+    rows.push_back(reader.row());
   });
   return rows;
 }
@@ -134,8 +134,7 @@ std::string with_row(const Catalog& catalog, std::string bytes, const std::strin
   const char* copied = text.data();
   TableReader reader(catalog, text);
   reader.for_each_row(file, [&] {
-    const std::optional<Row> old = reader.row();
-    if ((old ? old->key : reader.key()) != row.key) return;
+    if (reader.row().key != row.key) return;
     const csv::Record& record = reader.record();
     result.append(copied, record.text.data());
     result += fill(reader.header(), record.cells, cells_for(reader.header()));

@@ -236,13 +236,10 @@ RowKey TableReader::key() const {
   return key;
 }
 
-std::optional<Row> TableReader::row() const {
+Row TableReader::row() const {
   Row row{.key = key(), .kernel = 0, .line = record_.line};
   const OpSpec& op = catalog_[row.key.op];
-  const std::string_view kernel = cell("kernel");
-  if (std::ranges::any_of(op.retired, [&](const std::string& name) { return same_letters(name, kernel); }))
-    return std::nullopt;
-  row.kernel = find_kernel(op, kernel);
+  row.kernel = find_kernel(op, cell("kernel"));
   if (!accepts(op.kernels[row.kernel], row.key.shape)) {
     fail(SENNIT_PACK_ERROR, "{} cannot compute {}", op.kernels[row.kernel].name,
          format_shape(op, row.key.shape));

@@ -36,7 +36,7 @@ class TableReader {
   [[nodiscard]] const Header& header() const { return header_; }  // the last one seen
   [[nodiscard]] const csv::Record& record() const { return record_; }
   [[nodiscard]] RowKey key() const;
-  [[nodiscard]] std::optional<Row> row() const;  // nothing if it names a retired kernel
+  [[nodiscard]] Row row() const;
 
  private:
   bool next();

@@ -13,6 +13,8 @@
 namespace sennit::device::hip {
 namespace {
 
+using Op = std::string_view;  // its name in the catalog
+
 constexpr std::array kTypes{kBFloat16, kFloat16, kFloat32};  // as kTypeLabels
 
 std::map<int, std::deque<comm::Rank>> groups;  // by size. A test keeps them, since each rank has 22 MiB.
@@ -24,16 +26,20 @@ class Call {
       : device_(device), stream_(stream), op_(op), shape_(shape) {}
 
   void run() {
-    if (op_ <= Op::kMhcHead) {
-      constexpr std::array kEntries{mhc::post_pre, mhc::pre, mhc::expand_pre, mhc::post, mhc::head};
-      kEntries.at(static_cast<size_t>(op_))(boundary(op_));
-    } else if (op_ == Op::kFp8Quantize) {
+    const std::map<Op, void (*)(const mhc::Args&)> boundaries{{"mhc.post_pre", mhc::post_pre},
+                                                              {"mhc.pre", mhc::pre},
+                                                              {"mhc.expand_pre", mhc::expand_pre},
+                                                              {"mhc.post", mhc::post},
+                                                              {"mhc.head", mhc::head}};
+    if (boundaries.contains(op_)) {
+      boundaries.at(op_)(boundary(op_));
+    } else if (op_ == "fp8.quantize") {
       quantize();
-    } else if (op_ == Op::kFp8ScaledMm) {
+    } else if (op_ == "fp8.scaled_mm") {
       multiply();
-    } else if (op_ <= Op::kMhcBackwardTotals) {
+    } else if (op_.starts_with("mhc_backward.")) {
       backward();
-    } else if (op_ == Op::kCommProbe) {
+    } else if (op_ == "comm.probe") {
       probe();
     } else {
       collective();
@@ -42,7 +48,7 @@ class Call {
 
  private:
   [[nodiscard]] int64_t size(const std::string& name) const {
-    const std::vector<pack::Dimension>& all = catalog()[static_cast<size_t>(op_)].dimensions;
+    const std::vector<pack::Dimension>& all = catalog()[pack::find_op(catalog(), op_)].dimensions;
     return shape_.at(std::ranges::find(all, name, &pack::Dimension::name) - all.begin());
   }
 
@@ -69,29 +75,29 @@ class Call {
     args.stream = stream_;
     args.workspace = address();
     args.workspace_bytes = mhc::workspace_size(device_, type, tokens, n, hidden);
-    if (op != Op::kMhcExpandPre) args.residual = tensor(type, {tokens, n, hidden});
-    if (op != Op::kMhcPre && op != Op::kMhcHead) {
+    if (op != "mhc.expand_pre") args.residual = tensor(type, {tokens, n, hidden});
+    if (op != "mhc.pre" && op != "mhc.head") {
       args.x = tensor(type, {tokens, hidden});
       args.new_residual = tensor(type, {tokens, n, hidden});
     }
-    if (op == Op::kMhcPostPre || op == Op::kMhcPost) {
+    if (op == "mhc.post_pre" || op == "mhc.post") {
       args.post_mix = tensor(kFloat32, {tokens, n});
       args.comb_mix = tensor(kFloat32, {tokens, n, n});
     }
-    if (op == Op::kMhcPost) return args;
-    const int64_t outputs = op == Op::kMhcHead ? n : n * (n + 2);
+    if (op == "mhc.post") return args;
+    const int64_t outputs = op == "mhc.head" ? n : n * (n + 2);
     args.fn = tensor(kFloat32, {outputs, n * hidden});
-    args.scale = tensor(kFloat32, {op == Op::kMhcHead ? 1 : 3});
+    args.scale = tensor(kFloat32, {op == "mhc.head" ? 1 : 3});
     args.base = tensor(kFloat32, {outputs});
     args.y = tensor(type, {tokens, hidden});
-    if (op == Op::kMhcHead) return args;
+    if (op == "mhc.head") return args;
     args.new_post_mix = tensor(kFloat32, {tokens, n});
     args.new_comb_mix = tensor(kFloat32, {tokens, n, n});
     return args;
   }
 
   void backward() {
-    const mhc::Args forward = boundary(Op::kMhcPostPre);
+    const mhc::Args forward = boundary("mhc.post_pre");
     mhc::BackwardArgs args;
     args.stream = stream_;
     args.workspace = address();
@@ -150,17 +156,17 @@ class Call {
         handles[rank] = ranks.emplace_back(device_, rank, world, kMaxBytes, 1).handle();
       ranks[0].connect(handles.data());
     }
-    if (op_ == Op::kCommPostPre) return ranks[0].post_pre(boundary(Op::kMhcPostPre));
-    if (op_ == Op::kCommSkip) return sennit::check(sennit_comm_skip_on(ranks[0].id(), stream_));
+    if (op_ == "comm.post_pre") return ranks[0].post_pre(boundary("mhc.post_pre"));
+    if (op_ == "comm.skip") return sennit::check(sennit_comm_skip_on(ranks[0].id(), stream_));
     const int64_t count = std::min(size("bytes"), kMaxBytes) / 2;
     comm::Args args;
     args.stream = stream_;
     args.x = tensor(kBFloat16, {count});
     args.out = args.x;
-    if (op_ == Op::kCommSpoil) return sennit::check(sennit_comm_spoil(ranks[0].id(), &args));
-    if (op_ == Op::kCommAgree) return sennit::check(sennit_comm_agree(ranks[0].id(), 0, &args));
-    const bool gathers = op_ == Op::kCommAllGather;
-    const bool scatters = op_ == Op::kCommReduceScatter;
+    if (op_ == "comm.spoil") return sennit::check(sennit_comm_spoil(ranks[0].id(), &args));
+    if (op_ == "comm.agree") return sennit::check(sennit_comm_agree(ranks[0].id(), 0, &args));
+    const bool gathers = op_ == "comm.all_gather";
+    const bool scatters = op_ == "comm.reduce_scatter";
     args.out = tensor(kBFloat16, {gathers ? count * world : scatters ? count / world : count});
     gathers    ? ranks[0].all_gather(args)
     : scatters ? ranks[0].reduce_scatter(args)
@@ -198,10 +204,9 @@ class HipOps : public HipTest, public testing::WithParamInterface<DLDevice> {
 
   // A kernel that no rule chooses is forced on a shape that it takes.
   static void force(Op op, const pack::KernelSpec& kernel) {
-    const pack::OpSpec& spec = catalog()[static_cast<size_t>(op)];
-    const auto shape = std::ranges::find_if(spec.probes, [&](const pack::Shape& probe) {
-      return kernel.accepts == nullptr || kernel.accepts(kernel, probe);
-    });
+    const pack::OpSpec& spec = catalog()[pack::find_op(catalog(), op)];
+    const auto shape = std::ranges::find_if(
+        spec.probes, [&](const pack::Shape& probe) { return pack::accepts(kernel, probe); });
     ASSERT_NE(shape, spec.probes.end()) << kernel.name;
     pack::force(&spec, &kernel - spec.kernels.data());
     run(op, *shape);
@@ -223,13 +228,13 @@ TEST_P(HipOps, EveryKernelOfEveryOpLaunches) {
     for (const pack::Shape& shape : spec.probes) {
       SCOPED_TRACE(spec.name + " " + pack::format_shape(spec, shape));
       launched_.clear();
-      EXPECT_NO_THROW(run(Op{index}, shape));
+      EXPECT_NO_THROW(run(spec.name, shape));
       EXPECT_FALSE(launched_.empty());
     }
     if (HasFailure()) continue;
     for (const pack::LoadedKernel& kernel : pack::load_all(catalog(), index, gpu_)) {
       launched_.clear();
-      ASSERT_NO_THROW(force(Op{index}, *kernel.spec)) << kernel.spec->name;
+      ASSERT_NO_THROW(force(spec.name, *kernel.spec)) << kernel.spec->name;
       EXPECT_TRUE(has_launched(kernel.spec->name)) << kernel.spec->name;
     }
   }
@@ -238,7 +243,7 @@ TEST_P(HipOps, EveryKernelOfEveryOpLaunches) {
 TEST_P(HipOps, AFirstCallIsCapturedAndReplaysOnItsPartition) {
   const std::vector<Partition> parts = Partition::split(GetParam(), {16});
   hip_double_begin_capture(parts[0].stream());
-  run(Op::kMhcPostPre, kModel, parts[0].stream());
+  run("mhc.post_pre", kModel, parts[0].stream());
   void* graph = hip_double_end_capture(parts[0].stream());
   ASSERT_NE(graph, nullptr);
   EXPECT_TRUE(launched_.empty());
@@ -249,7 +254,7 @@ TEST_P(HipOps, AFirstCallIsCapturedAndReplaysOnItsPartition) {
 }
 
 TEST_P(HipOps, ALaunchThatDisagreesWithItsCodeObjectFails) {
-  run(Op::kMhcPostPre, kModel);
+  run("mhc.post_pre", kModel);
   const HipDoubleLaunch good = launched_.at(0);
   const std::vector<std::byte> bytes(good.params_bytes + 8);
   const auto object = std::span(static_cast<const std::byte*>(good.object), good.object_bytes);
@@ -278,14 +283,14 @@ TEST_P(HipOps, TheStrictSteppingIsGivenNoOtherTargetsKernels) {
   if (installed.route(0, pack::parse_target("gfx1250-strict"))) GTEST_SKIP() << "a pack has its own";
   for (const DLDevice device : {kStrict, kStrictUnnamed}) {
     expect_failure(SENNIT_UNSUPPORTED, "--targets gfx1250-strict",
-                   [&] { Call(device, nullptr, Op::kMhcPostPre, kModel).run(); });
+                   [&] { Call(device, nullptr, "mhc.post_pre", kModel).run(); });
   }
 }
 
 TEST_P(HipOps, AFailedLaunchIsAnErrorThatPasses) {
   hip_double_fail("hipModuleLaunchKernel", 719);
-  expect_failure(SENNIT_DEVICE_ERROR, "hipModuleLaunchKernel failed", [] { run(Op::kMhcPostPre, kModel); });
-  EXPECT_NO_THROW(run(Op::kMhcPostPre, kModel));
+  expect_failure(SENNIT_DEVICE_ERROR, "hipModuleLaunchKernel failed", [] { run("mhc.post_pre", kModel); });
+  EXPECT_NO_THROW(run("mhc.post_pre", kModel));
 }
 
 std::string target_of(const testing::TestParamInfo<DLDevice>& test) {

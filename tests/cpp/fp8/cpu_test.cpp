@@ -1,10 +1,11 @@
 // The CPU back end, on both instruction sets.
-#include "ops/fp8/cpu.h"
-
 #include <cmath>
 
 #include "fp8/call.h"
-#include "ops/fp8/check.h"
+#include "ops/gemm/check.h"
+#include "ops/gemm/cpu/run.h"
+#include "ops/quantize/check.h"
+#include "ops/quantize/cpu/run.h"
 
 namespace sennit::fp8 {
 namespace {
@@ -18,11 +19,11 @@ class Fp8Cpu : public testing::TestWithParam<CpuIsa> {
   }
 
   void multiply(const ScaledMmArgs& args) const {
-    multiply_on_cpu(CheckedProducts(args).params(), device::CpuStream(&stream_), GetParam());
+    gemm::run_on_cpu(gemm::CheckedProducts(args).params(), device::CpuStream(&stream_), GetParam());
   }
 
   void cast(const QuantizeArgs& args) const {
-    quantize_on_cpu(check_cast(args).params, device::CpuStream(&stream_), GetParam());
+    quantize::run_on_cpu(quantize::check_cast(args).params, device::CpuStream(&stream_), GetParam());
   }
 
   // Every fp32 whose low half is zero, or just off it, leaves as the bias of a product with no K.

@@ -4,7 +4,7 @@
 
 #include "ops/gemm/sm90/plan.h"
 
-namespace sennit::fp8::sm90 {
+namespace sennit::gemm::sm90 {
 namespace {
 
 void check_grid(const Tiling& tiling, const Problem& problem, int sms, int largest_cluster) {
@@ -66,4 +66,4 @@ TEST(Fp8Plan, ABatchInvariantProductIsNeverSplit) {
 }
 
 }  // namespace
-}  // namespace sennit::fp8::sm90
+}  // namespace sennit::gemm::sm90

@@ -35,8 +35,8 @@ const std::map<std::string, Field>& tensor_fields() {
 
 // A call with every tensor that its op takes.
 struct FullProblem : Problem {
-  explicit FullProblem(Op chosen = Op::kMhcPostPre, Shape sizes = {.hidden = 256}) : Problem(chosen, sizes) {
-    if (op == Op::kMhcPost) return;
+  explicit FullProblem(Op chosen = Op::kPostPre, Shape sizes = {.hidden = 256}) : Problem(chosen, sizes) {
+    if (op == Op::kPost) return;
     shift();
     quantize(kInt32);
     args.y_shared_scale = output("y_shared_scale", kInt32, {128, shape.hidden / 128});
@@ -143,7 +143,7 @@ TEST(MhcCheck, MissingAndUnwantedTensors) {
       }
     }
   }
-  Problem p(Op::kMhcPostPre, {});
+  Problem p(Op::kPostPre, {});
   p.args.y = nullptr;
   expect_refused(p, "y");
 }
@@ -163,7 +163,7 @@ TEST(MhcCheck, AnOutputOnTopOfAnyOtherTensor) {
 }
 
 TEST(MhcCheck, OutputsMayTouchButNotOverlap) {
-  Problem p(Op::kMhcPostPre, {});
+  Problem p(Op::kPostPre, {});
   std::vector<float> both(2 * 3 * 4);
   p["new_pre_mix"].tensor.data = both.data();
   p["new_post_mix"].tensor.data = &both[11];
@@ -216,7 +216,7 @@ TEST(MhcCheck, SharedScalesNeedEveryRowThatIsWritten) {
 }
 
 TEST(MhcCheck, PackedScalesNeedWholeWords) {
-  Problem p(Op::kMhcPre, {.hidden = 160});
+  Problem p(Op::kPre, {.hidden = 160});
   p.quantize(kInt32);
   expect_refused(p, "y_scale");
   FullProblem unpacked;
@@ -266,7 +266,7 @@ TEST(MhcCheck, AnEmptyBatchReadsNoPointerAndNeedsNoDevice) {
 // These are refused before any GPU is opened, so host memory can stand in for the device's.
 TEST(MhcCheck, AGpuCallsWorkspaceAndAlignment) {
   constexpr DLDevice kGpu{kDLCUDA, 0};
-  Problem p(Op::kMhcPostPre, {.hidden = 1024});
+  Problem p(Op::kPostPre, {.hidden = 1024});
   move_to(p, kGpu);
   const size_t needed = workspace_size(kGpu, kBFloat16, 3, 4, 1024);
   p.output("workspace", kE4m3, {static_cast<int64_t>(needed) + 16});

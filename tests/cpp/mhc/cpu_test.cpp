@@ -31,12 +31,12 @@ void expect_accurate(Problem& p) {
     const Values rows = of_token(p, p.args.x != nullptr ? "new_residual" : "residual", token);
     if (p.args.x != nullptr)
       expect_close_in_l2(rows, reference::new_residual(p, token), p.shape.type, 2e-3, 4e-3);
-    if (p.op == Op::kMhcPost) continue;
+    if (p.op == Op::kPost) continue;
     const Values pre = reference::sigmoids(reference::logits(p, rows, 0), 1, reference::kEps);
     expect_mix(p, "new_pre_mix", token, pre);
     const Values weights = p.args.pre_mix != nullptr ? of_token(p, "pre_mix", token) : pre;
     expect_close_in_l2(of_token(p, "y", token), reference::y(p, rows, weights), p.shape.type, 3e-3, 1.2e-2);
-    if (p.op == Op::kMhcHead) continue;
+    if (p.op == Op::kHead) continue;
     expect_mix(p, "new_post_mix", token, reference::sigmoids(reference::logits(p, rows, 1), 2, 0));
     expect_mix(p, "new_comb_mix", token, reference::sinkhorn(reference::logits(p, rows, 2), p.shape.streams));
   }
@@ -99,7 +99,7 @@ TEST_P(MhcCpu, EveryTailOfAVectorAGroupAndAPanel) {
     for (const int64_t hidden : {1, 2, 3, 4, 5, 6, 7, 8, 9, 31, 33, 127, 128, 129, 511, 512, 513, 1027}) {
       for (const DLDataType scales : {kFloat32, kE8m0}) {
         SCOPED_TRACE(hidden);
-        Problem p(Op::kMhcPostPre, {2, hidden % 2 == 0 ? 4 : 1, hidden, type});
+        Problem p(Op::kPostPre, {2, hidden % 2 == 0 ? 4 : 1, hidden, type});
         p.quantize(scales);
         run(p);
         expect_accurate(p);
@@ -110,7 +110,7 @@ TEST_P(MhcCpu, EveryTailOfAVectorAGroupAndAPanel) {
 }
 
 TEST_P(MhcCpu, ShiftedAndWithEachNormWeight) {
-  for (const Op op : {Op::kMhcPostPre, Op::kMhcHead}) {
+  for (const Op op : {Op::kPostPre, Op::kHead}) {
     Problem p(op, {21, 4, 200});
     p.shift();
     for (const DLTensor* weight :
@@ -123,13 +123,13 @@ TEST_P(MhcCpu, ShiftedAndWithEachNormWeight) {
 }
 
 TEST_P(MhcCpu, Fp32StaysAccurateInTheWidestRow) {
-  Problem p(Op::kMhcPostPre, {1, 1, SENNIT_MHC_MAX_HIDDEN, kFloat32});
+  Problem p(Op::kPostPre, {1, 1, SENNIT_MHC_MAX_HIDDEN, kFloat32});
   run(p);
   expect_accurate(p);
 }
 
 TEST_P(MhcCpu, PackedScalesAndTheirSharedCopy) {
-  Problem p(Op::kMhcPre, {35, 2, 256});
+  Problem p(Op::kPre, {35, 2, 256});
   const int32_t block_m = 34;
   p.quantize(kInt32);
   p.args.shared_block_m = &block_m;
@@ -149,14 +149,14 @@ TEST_P(MhcCpu, PackedScalesAndTheirSharedCopy) {
 
 TEST_P(MhcCpu, BitsDependOnNeitherThreadsNorTheBatch) {
   const Shape shape{53, 4, 2050};
-  Problem whole(Op::kMhcPostPre, shape);
+  Problem whole(Op::kPostPre, shape);
   run(whole);
   for (const int threads : {2, 5, 64}) {
-    Problem p(Op::kMhcPostPre, shape);
+    Problem p(Op::kPostPre, shape);
     run(p, threads);
     EXPECT_TRUE(p.contents() == whole.contents()) << threads << " threads";
   }
-  Problem singly(Op::kMhcPostPre, shape);
+  Problem singly(Op::kPostPre, shape);
   for (int64_t token = 0; token < shape.tokens; ++token) {
     for (auto& [name, buffer] : singly.buffers) {
       if (name == "fn" || buffer.shape.size() == 1) continue;
@@ -170,7 +170,7 @@ TEST_P(MhcCpu, BitsDependOnNeitherThreadsNorTheBatch) {
 
 TEST(MhcCpuStream, RunsOnTheCallersPoolInAnyOrder) {
   const Shape shape{40, 4, 2048};
-  Problem expected(Op::kMhcPostPre, shape);
+  Problem expected(Op::kPostPre, shape);
   ASSERT_EQ(expected.call(), SENNIT_OK);
 
   std::vector<int32_t> counts;
@@ -179,13 +179,13 @@ TEST(MhcCpuStream, RunsOnTheCallersPoolInAnyOrder) {
     while (count > 0) task(closure, --count);
   };
   sennit_cpu_stream stream{sizeof stream, 3, backwards, &counts};
-  Problem p(Op::kMhcPostPre, shape);
+  Problem p(Op::kPostPre, shape);
   p.args.stream = &stream;
   ASSERT_EQ(p.call(), SENNIT_OK);
   EXPECT_EQ(counts, std::vector<int32_t>{3});
   EXPECT_TRUE(p.contents() == expected.contents());
 
-  Problem tiny(Op::kMhcPostPre, {});
+  Problem tiny(Op::kPostPre, {});
   tiny.args.stream = &stream;
   ASSERT_EQ(tiny.call(), SENNIT_OK);
   EXPECT_EQ(counts.size(), 1U) << "a call that small should stay on its own thread";

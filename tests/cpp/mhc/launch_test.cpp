@@ -7,6 +7,7 @@
 
 #include "device/fake_driver.h"
 #include "ops/mhc/catalog.h"
+#include "ops/mhc/portable/launch.h"
 #include "ops/mhc/sm90/params.h"
 
 namespace sennit::mhc {
@@ -14,26 +15,27 @@ namespace {
 
 class MhcLaunch : public device::cuda::FakeDriverTest {
  protected:
-  void launch_kernel(const pack::KernelSpec& kernel, Stream& stream, int tokens, int hidden) {
+  void launch_first_kernel(Stream& stream, int tokens, int hidden) {
     Params params{};
     params.tokens = tokens;
     params.hidden = hidden;
     params.streams = 4;
     params.fn = &weights_;
-    launch(*gpu_, {&kernel, nullptr}, params,
-           {.stream = &stream, .sm_count = gpu_->sm_count(&stream), .workspace = nullptr});
+    post_pre_.launches.front()(
+        {post_pre_.spec.kernels.data(), nullptr},
+        {*gpu_, params, {.stream = &stream, .sm_count = gpu_->sm_count(&stream), .workspace = nullptr}});
   }
 
   sm90::Arguments launch_boundary(Stream& stream, int tokens, int hidden) {
     sm90::Arguments arguments{};
     on_launch_ = [&](const void* given) { arguments = *static_cast<const sm90::Arguments*>(given); };
-    launch_kernel(post_pre_.kernels.front(), stream, tokens, hidden);
+    launch_first_kernel(stream, tokens, hidden);
     on_launch_ = nullptr;
     return arguments;
   }
 
   float weights_ = 0;
-  pack::OpSpec post_pre_ = describe(Op::kMhcPostPre);
+  Description<BoundaryCall> post_pre_ = describe(Op::kPostPre);
 };
 
 TEST_F(MhcLaunch, TheTunedCallIsOneProgrammaticLaunchAndNoMemset) {
@@ -100,9 +102,10 @@ TEST_F(MhcLaunch, TheTiersShareNoState) {
   Stream stream{1};
   const Placement placement{.stream = &stream, .sm_count = 8, .workspace = nullptr};
   void* state = gpu_->barrier_state(&stream).get();
-  EXPECT_LE(static_cast<void*>(static_cast<sm90::State*>(state) + 1),
-            static_cast<void*>(portable_arguments(*gpu_, call_of(9, 4, 1024), placement, state).state));
-  EXPECT_EQ(portable_arguments(*gpu_, call_of(9, 4, 1024), placement, nullptr).state, nullptr);
+  EXPECT_LE(
+      static_cast<void*>(static_cast<sm90::State*>(state) + 1),
+      static_cast<void*>(portable::arguments_for({*gpu_, call_of(9, 4, 1024), placement}, state).state));
+  EXPECT_EQ(portable::arguments_for({*gpu_, call_of(9, 4, 1024), placement}, nullptr).state, nullptr);
 }
 
 // Which is why the launch cannot hang.

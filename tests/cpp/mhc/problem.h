@@ -9,7 +9,7 @@
 #include <random>
 
 #include "core/formats.h"
-#include "ops/catalog.h"
+#include "ops/mhc/op.h"
 
 namespace sennit::mhc {
 
@@ -64,17 +64,17 @@ class Problem {
  public:
   Problem(Op chosen, Shape sizes) : op(chosen), shape(sizes) {
     const auto [tokens, n, hidden, type] = shape;
-    if (op != Op::kMhcExpandPre) args.residual = input("residual", type, {tokens, n, hidden});
-    if (op != Op::kMhcPre && op != Op::kMhcHead) {
+    if (op != Op::kExpandPre) args.residual = input("residual", type, {tokens, n, hidden});
+    if (op != Op::kPre && op != Op::kHead) {
       args.x = input("x", type, {tokens, hidden});
       args.new_residual = output("new_residual", type, {tokens, n, hidden});
     }
-    if (op == Op::kMhcPostPre || op == Op::kMhcPost) {
+    if (op == Op::kPostPre || op == Op::kPost) {
       args.post_mix = input("post_mix", kFloat32, {tokens, n}, 0.1F, 2);
       args.comb_mix = input("comb_mix", kFloat32, {tokens, n, n}, 0.1F, 0.5F);
     }
-    if (op == Op::kMhcPost) return;
-    const bool head = op == Op::kMhcHead;
+    if (op == Op::kPost) return;
+    const bool head = op == Op::kHead;
     const int64_t outputs = head ? n : n * (n + 2);
     args.fn = input("fn", kFloat32, {outputs, n * hidden}, -0.09F, 0.09F);
     args.scale = input("scale", kFloat32, {head ? 1 : 3}, 0.1F, 0.3F);
@@ -150,6 +150,6 @@ class Problem {
   std::mt19937 random_{1};  // NOLINT(cert-msc32-c, cert-msc51-cpp): tests must repeat
 };
 
-inline constexpr std::array kOps{Op::kMhcPostPre, Op::kMhcPre, Op::kMhcExpandPre, Op::kMhcPost, Op::kMhcHead};
+inline constexpr std::array kOps{Op::kPostPre, Op::kPre, Op::kExpandPre, Op::kPost, Op::kHead};
 
 }  // namespace sennit::mhc

@@ -31,7 +31,7 @@ inline Values new_residual(Problem& p, int64_t token) {
   const Values x = of_token(p, "x", token);
   Values rows;
   for (int64_t j = 0; j < n; ++j) rows.insert(rows.end(), x.begin(), x.end());
-  if (p.op == Op::kMhcExpandPre) return rows;
+  if (p.op == Op::kExpandPre) return rows;
   const Values residual = of_token(p, "residual", token);
   const Values post = of_token(p, "post_mix", token);
   const Values comb = of_token(p, "comb_mix", token);

@@ -121,16 +121,6 @@ TEST_F(PackTable, MergingWidensTheHeaderForAnotherOp) {
       "sm_80 108 hidden=64 tree\ngfx942 304 recipe=block n=4096 m=16 small\n");
 }
 
-TEST_F(PackTable, ARowThatNamesARetiredKernelIsLeftOutAndMayBeTunedAgain) {
-  Catalog ops = toy::make_catalog();
-  const std::string table = std::string(kToyHeader) + "gfx942,304,toy.gemm,block,4096,16,,former\n";
-  EXPECT_TRUE(fails_with([&] { return parse_table(ops, table, "t"); }, {"t:2: unknown kernel 'former'"}));
-  ops[toy::kGemm].retired = {"former"};
-  EXPECT_TRUE(parse_table(ops, table, "t").empty());
-  EXPECT_EQ(with_row(ops, table, "t", gemm_row(16, 1), 1),
-            std::string(kToyHeader) + "gfx942,304,toy.gemm,block,4096,16,,small\n");
-}
-
 TEST_F(PackTable, MergingLeavesABrokenTableAlone) {
   const fs::path path = write("t.csv", "not a table\n");
   EXPECT_TRUE(fails_with([&] { merge_row(toy::catalog(), path, gemm_row(1, 1), 1); }, {"no header"}));

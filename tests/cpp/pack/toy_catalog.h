@@ -8,7 +8,7 @@ namespace sennit::pack::toy {
 enum ToyOp : size_t { kGemm, kNorm, kHopperOnly };
 
 inline Catalog make_catalog() {
-  const auto even_m = [](const KernelSpec& /*kernel*/, const Shape& shape) { return shape[2] % 2 == 0; };
+  const auto even_m = [](const Shape& shape) { return shape[2] % 2 == 0; };
   const OpSpec gemm{
       .name = "toy.gemm",
       .dimensions = {{.name = "recipe", .labels = {"row", "block"}},

@@ -1,12 +1,13 @@
-// The scaled product on the CPU, for one instruction set.
+// The GEMM on the CPU, for one instruction set.
 //
 // Both operands have K adjacent, so vectors run along K and nothing is transposed. A value's sums run in
 // an order that K alone fixes: its bits depend on neither M, N, its place nor the number of threads.
 #pragma once
 
-#include "ops/quantize/cpu/kernel.h"
+#include "core/simd_convert.h"
+#include "ops/gemm/cpu/tasks.h"
 
-namespace sennit::fp8::cpu {
+namespace sennit::gemm::cpu {
 
 template <class Isa>
 class Patch {
@@ -71,10 +72,12 @@ class Patch {
   }
 
   static void widen(const uint8_t* bytes, Type type, int count, float* to) {
-    if (type == Type::kE4m3) convert<Isa>(reinterpret_cast<const E4m3*>(bytes), count, 1.0F, to);
-    if (type == Type::kE5m2) convert<Isa>(reinterpret_cast<const E5m2*>(bytes), count, 1.0F, to);
-    if (type == Type::kE4m3Fnuz) convert<Isa>(reinterpret_cast<const E4m3Fnuz*>(bytes), count, 1.0F, to);
-    if (type == Type::kE5m2Fnuz) convert<Isa>(reinterpret_cast<const E5m2Fnuz*>(bytes), count, 1.0F, to);
+    if (type == Type::kE4m3) simd::convert<Isa>(reinterpret_cast<const E4m3*>(bytes), count, 1.0F, to);
+    if (type == Type::kE5m2) simd::convert<Isa>(reinterpret_cast<const E5m2*>(bytes), count, 1.0F, to);
+    if (type == Type::kE4m3Fnuz)
+      simd::convert<Isa>(reinterpret_cast<const E4m3Fnuz*>(bytes), count, 1.0F, to);
+    if (type == Type::kE5m2Fnuz)
+      simd::convert<Isa>(reinterpret_cast<const E5m2Fnuz*>(bytes), count, 1.0F, to);
     std::fill(to + count, to + round_up(count, kLanes), 0.0F);
   }
 
@@ -145,15 +148,18 @@ class Patch {
 
   template <class T>
   void load_bias(float* to) const {
-    convert<Isa>(static_cast<const T*>(p_.bias) + column_, columns_, 1.0F, to);
+    simd::convert<Isa>(static_cast<const T*>(p_.bias) + column_, columns_, 1.0F, to);
   }
 
   void store_row(const float* values, int64_t offset) const {
     const float factor = p_.scale_result != nullptr ? *p_.scale_result : 1.0F;
-    if (p_.out_type == Type::kBFloat16) return convert<Isa>(values, columns_, factor, out<BFloat16>(offset));
-    if (p_.out_type == Type::kFloat16) return convert<Isa>(values, columns_, factor, out<Float16>(offset));
-    if (p_.out_type == Type::kFloat32) return convert<Isa>(values, columns_, factor, out<float>(offset));
-    convert_to_fp8<Isa>(values, columns_, factor, p_.out_type, out<uint8_t>(offset));
+    if (p_.out_type == Type::kBFloat16)
+      return simd::convert<Isa>(values, columns_, factor, out<BFloat16>(offset));
+    if (p_.out_type == Type::kFloat16)
+      return simd::convert<Isa>(values, columns_, factor, out<Float16>(offset));
+    if (p_.out_type == Type::kFloat32)
+      return simd::convert<Isa>(values, columns_, factor, out<float>(offset));
+    simd::convert_to_fp8<Isa>(values, columns_, factor, p_.out_type, out<uint8_t>(offset));
   }
 
   template <class T>
@@ -169,10 +175,4 @@ class Patch {
   int columns_;
 };
 
-template <class Isa>
-inline constexpr Kernels kKernels{.largest = Cast<Isa>::largest,
-                                  .cast = Cast<Isa>::cast,
-                                  .cast_band = Cast<Isa>::cast_band,
-                                  .multiply_patch = Patch<Isa>::multiply};
-
-}  // namespace sennit::fp8::cpu
+}  // namespace sennit::gemm::cpu

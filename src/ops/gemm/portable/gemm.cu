@@ -5,7 +5,7 @@
 #include "ops/gemm/portable/large.cuh"
 #include "ops/gemm/portable/small.cuh"
 
-namespace sennit::fp8::portable {
+namespace sennit::gemm::portable {
 
 extern "C" __global__ void __launch_bounds__(kLargeThreads)
     SENNIT_LARGE(const __grid_constant__ ProductParams p) {
@@ -19,4 +19,4 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads)
   tile.write();
 }
 
-}  // namespace sennit::fp8::portable
+}  // namespace sennit::gemm::portable

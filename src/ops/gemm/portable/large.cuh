@@ -4,7 +4,7 @@
 
 #include "ops/gemm/portable/stages.cuh"
 
-namespace sennit::fp8::portable {
+namespace sennit::gemm::portable {
 
 // Where a tile starts.
 struct Corner {
@@ -174,4 +174,4 @@ SENNIT_DEVICE void multiply_large_tile(const ProductParams& p) {
   write_large_tile(p, tile);
 }
 
-}  // namespace sennit::fp8::portable
+}  // namespace sennit::gemm::portable

@@ -1,9 +1,9 @@
 // The tilings of the portable GEMM. gemm.cu explains the scheme.
 #pragma once
 
-#include "ops/fp8/params.h"
+#include "ops/gemm/params.h"
 
-namespace sennit::fp8::portable {
+namespace sennit::gemm::portable {
 
 inline constexpr int kLargeSide = kScaleBlock;  // so a tile has one scale of b at each step
 inline constexpr int kLargeStages = 2;  // they fill gfx942's shared memory, and two blocks fit in an H100's
@@ -12,4 +12,4 @@ inline constexpr int kLargeSharedBytes = kLargeStages * 2 * kLargeSide * kScaleB
 inline constexpr int kSmallSide = 16;
 inline constexpr int kSmallThreads = 256;
 
-}  // namespace sennit::fp8::portable
+}  // namespace sennit::gemm::portable

@@ -4,7 +4,7 @@
 
 #include "ops/gemm/portable/step.cuh"
 
-namespace sennit::fp8::portable {
+namespace sennit::gemm::portable {
 
 class SmallTile {
  public:
@@ -105,4 +105,4 @@ class SmallTile {
   float4 sums_{};
 };
 
-}  // namespace sennit::fp8::portable
+}  // namespace sennit::gemm::portable

@@ -4,7 +4,7 @@
 #include "gpu/staged_copy.cuh"
 #include "ops/gemm/portable/step.cuh"
 
-namespace sennit::fp8::portable {
+namespace sennit::gemm::portable {
 
 inline constexpr int kLargeThreads = SENNIT_THREADS;
 inline constexpr int kLargeWarps = kLargeThreads / gpu::kLanes;
@@ -114,4 +114,4 @@ class OperandLoader {
   gpu::StagedCopy copies_[kPasses];
 };
 
-}  // namespace sennit::fp8::portable
+}  // namespace sennit::gemm::portable

@@ -6,7 +6,7 @@
 #include "ops/gemm/portable/params.h"
 #include "ops/gemm/values.cuh"
 
-namespace sennit::fp8::portable {
+namespace sennit::gemm::portable {
 
 using gpu::Tile;
 using gpu::Words;
@@ -88,4 +88,4 @@ class ColumnTerms {
   float biases_[4];
 };
 
-}  // namespace sennit::fp8::portable
+}  // namespace sennit::gemm::portable

@@ -3,7 +3,7 @@
 
 #include "ops/gemm/sm90/mainloop.cuh"
 
-namespace sennit::fp8::sm90 {
+namespace sennit::gemm::sm90 {
 
 class Epilogue {
  public:
@@ -139,4 +139,4 @@ class Epilogue {
   gpu::RingCursor<2> terms_ring_;
 };
 
-}  // namespace sennit::fp8::sm90
+}  // namespace sennit::gemm::sm90

@@ -10,7 +10,7 @@
 #include "gpu/pdl.cuh"
 #include "ops/gemm/sm90/epilogue.cuh"
 
-namespace sennit::fp8::sm90 {
+namespace sennit::gemm::sm90 {
 
 // Large tiles hold their sums and one step's products at once, in registers that the producers give up.
 constexpr bool kMovesRegisters = kValues > 32 && kConsumerWarps == 8;
@@ -62,4 +62,4 @@ extern "C" __global__ void __launch_bounds__(kTiling.threads(), kTiling.blocks_p
   }
 }
 
-}  // namespace sennit::fp8::sm90
+}  // namespace sennit::gemm::sm90

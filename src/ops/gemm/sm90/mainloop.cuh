@@ -4,7 +4,7 @@
 #include "gpu/wgmma.cuh"
 #include "ops/gemm/sm90/pipeline.cuh"
 
-namespace sennit::fp8::sm90 {
+namespace sennit::gemm::sm90 {
 
 // The consumers' warpgroups take 64 rows each, as many times as the tile needs.
 inline constexpr int kWaveRows = kConsumerWarps * 16;
@@ -263,4 +263,4 @@ SENNIT_DEVICE bool add_splits(const Arguments& a, const Work& work, Shared& shar
   return owner;
 }
 
-}  // namespace sennit::fp8::sm90
+}  // namespace sennit::gemm::sm90

@@ -5,9 +5,9 @@
 #pragma once
 
 #include "core/tensor_map.h"
-#include "ops/fp8/params.h"
+#include "ops/gemm/params.h"
 
-namespace sennit::fp8::sm90 {
+namespace sennit::gemm::sm90 {
 
 inline constexpr int kDepth = kScaleBlock;  // of K in one stage
 inline constexpr int kMaxSplits = 8;        // the largest cluster that every Hopper runs
@@ -75,4 +75,4 @@ struct Arguments {
   int32_t store_by_tma;
 };
 
-}  // namespace sennit::fp8::sm90
+}  // namespace sennit::gemm::sm90

@@ -7,7 +7,7 @@
 #include "ops/gemm/sm90/params.h"
 #include "ops/gemm/values.cuh"
 
-namespace sennit::fp8::sm90 {
+namespace sennit::gemm::sm90 {
 
 using gpu::kLanes;
 
@@ -248,4 +248,4 @@ SENNIT_DEVICE void load_terms(const ProductParams& p, const Work& work, Shared& 
   });
 }
 
-}  // namespace sennit::fp8::sm90
+}  // namespace sennit::gemm::sm90

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace sennit::fp8::sm90 {
+namespace sennit::gemm::sm90 {
 namespace {
 
 constexpr int kBand = 8;
@@ -106,4 +106,4 @@ Arguments arguments(device::Device& gpu, const Tiling& tiling, const Grid& grid,
   return a;
 }
 
-}  // namespace sennit::fp8::sm90
+}  // namespace sennit::gemm::sm90

@@ -6,7 +6,7 @@
 #include "device/device.h"
 #include "ops/gemm/sm90/params.h"
 
-namespace sennit::fp8::sm90 {
+namespace sennit::gemm::sm90 {
 
 // With the time of one tile's 128 of K, as measured on an H100. A full card is slower: its blocks compete
 // for L2, and for power.
@@ -55,4 +55,4 @@ size_t cheapest_tiling(const Problem& problem, int sm_count);
 
 Arguments arguments(device::Device& gpu, const Tiling& tiling, const Grid& grid, const ProductParams& p);
 
-}  // namespace sennit::fp8::sm90
+}  // namespace sennit::gemm::sm90

@@ -1,25 +1,10 @@
 // The cast to FP8 on the CPU, for one instruction set.
 #pragma once
 
-#include "ops/fp8/cpu_tasks.h"
+#include "core/simd_convert.h"
+#include "ops/quantize/cpu/tasks.h"
 
-namespace sennit::fp8::cpu {
-
-// to = from * factor. The vector and scalar conversions give the same bits.
-template <class Isa, class From, class To>
-void convert(const From* from, int64_t count, float factor, To* to) {
-  int64_t i = 0;
-  for (; i + Isa::kLanes <= count; i += Isa::kLanes) Isa::store(to + i, Isa::load(from + i) * factor);
-  for (; i < count; ++i) to[i] = static_cast<To>(static_cast<float>(from[i]) * factor);
-}
-
-template <class Isa, class From>
-void convert_to_fp8(const From* from, int64_t count, float factor, Type type, void* to) {
-  if (type == Type::kE4m3) return convert<Isa>(from, count, factor, static_cast<E4m3*>(to));
-  if (type == Type::kE5m2) return convert<Isa>(from, count, factor, static_cast<E5m2*>(to));
-  if (type == Type::kE4m3Fnuz) return convert<Isa>(from, count, factor, static_cast<E4m3Fnuz*>(to));
-  convert<Isa>(from, count, factor, static_cast<E5m2Fnuz*>(to));
-}
+namespace sennit::quantize::cpu {
 
 template <class Isa>
 class Cast {
@@ -73,8 +58,12 @@ class Cast {
   template <class T>
   static void cast_from(const QuantizeParams& p, int64_t first, int64_t count, float factor) {
     const T* x = static_cast<const T*>(p.x) + first;
-    convert_to_fp8<Isa>(x, count, factor, p.q_type, p.q + first);
+    simd::convert_to_fp8<Isa>(x, count, factor, p.q_type, p.q + first);
   }
 };
 
-}  // namespace sennit::fp8::cpu
+template <class Isa>
+inline constexpr Kernels kKernels{
+    .largest = Cast<Isa>::largest, .cast = Cast<Isa>::cast, .cast_band = Cast<Isa>::cast_band};
+
+}  // namespace sennit::quantize::cpu

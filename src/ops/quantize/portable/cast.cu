@@ -15,7 +15,7 @@
 #include "gpu/sync.cuh"
 #endif
 
-namespace sennit::fp8::cast {
+namespace sennit::quantize::portable {
 
 #ifdef SENNIT_HOPPER
 constexpr bool kRagged = false;
@@ -207,4 +207,4 @@ extern "C" __global__ void __launch_bounds__(kThreads, kRagged ? 1 : 8 / sizeof(
   }
 }
 
-}  // namespace sennit::fp8::cast
+}  // namespace sennit::quantize::portable

@@ -1,9 +1,9 @@
 // How the cast's kernels divide their work. cast.cu explains the scheme.
 #pragma once
 
-#include "ops/fp8/params.h"
+#include "ops/quantize/params.h"
 
-namespace sennit::fp8::cast {
+namespace sennit::quantize::portable {
 
 inline constexpr int kThreads = 256;
 inline constexpr int kRun = 16;                                  // consecutive values that a thread casts
@@ -21,4 +21,4 @@ struct Arguments {
   int32_t finds_amax;  // the first of Block::kTensor's two launches
 };
 
-}  // namespace sennit::fp8::cast
+}  // namespace sennit::quantize::portable

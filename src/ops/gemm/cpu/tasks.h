@@ -6,9 +6,9 @@
 #include <cmath>
 
 #include "core/simd.h"
-#include "ops/fp8/params.h"
+#include "ops/gemm/params.h"
 
-namespace sennit::fp8::cpu {
+namespace sennit::gemm::cpu {
 
 inline constexpr int kPatchRows = 64;  // of the result; they share each conversion of b
 inline constexpr int kPatchColumns = 96;
@@ -31,18 +31,8 @@ struct Scratch {
   float sums[kPatchRows][kPatchColumns];
 };
 
-// One instruction set's kernels.
-struct Kernels {
-  // For Block::kTensor: each takes `count` elements of x from `first`.
-  float (*largest)(const QuantizeParams& p, int64_t first, int64_t count);
-  void (*cast)(const QuantizeParams& p, int64_t first, int64_t count, float factor);
-  // For the other blocks: those whose scales are in one row.
-  void (*cast_band)(const QuantizeParams& p, int64_t band);
-  // The patch of the result that starts at (row, column). Returns the bits of its amax, if that is wanted.
-  uint32_t (*multiply_patch)(const ProductParams& p, int row, int column, Scratch& scratch);
-};
+// The patch of the result that starts at (row, column). Returns the bits of its amax, if that is wanted.
+uint32_t multiply_patch_plain(const ProductParams& p, int row, int column, Scratch& scratch);
+uint32_t multiply_patch_avx2(const ProductParams& p, int row, int column, Scratch& scratch);
 
-extern const Kernels kPlainKernels;
-extern const Kernels kAvx2Kernels;
-
-}  // namespace sennit::fp8::cpu
+}  // namespace sennit::gemm::cpu

@@ -1,4 +1,6 @@
-#include "ops/fp8/kinds.h"
+#include "ops/common/fp8.h"
+
+#include <sennit/fp8.h>
 
 #include "core/fp8_scale.h"
 #include "core/status.h"
@@ -29,4 +31,25 @@ Type expect_own_kind(const Argument& tensor, std::initializer_list<Type> allowed
        type_name(in_other_kind(type)), device_name(device), type_name(type));
 }
 
+void check_size(const Argument& tensor, const char* what, int64_t size) {
+  if (size <= SENNIT_FP8_MAX_SIZE) return;
+  fail(SENNIT_INVALID_VALUE, "{}: expected {} of at most {}, got shape {}", tensor.name(), what,
+       SENNIT_FP8_MAX_SIZE, dims_text(tensor.shape()));
+}
+
+void expect_one_value(const Argument& tensor) {
+  if (tensor.elements() == 1) return;
+  fail(SENNIT_INVALID_VALUE, "{}: expected one value, got shape {}", tensor.name(),
+       dims_text(tensor.shape()));
+}
+
+Type expect_fp8(const Argument& tensor) {
+  return expect_own_kind(tensor, {Type::kE4m3, Type::kE5m2, Type::kE4m3Fnuz, Type::kE5m2Fnuz});
+}
+
 }  // namespace sennit::fp8
+
+sennit_status sennit_fp8_e4m3_type(DLDevice device, DLDataType* type) {
+  using namespace sennit;
+  return guarded([=] { required(type, "type") = fp8::uses_fnuz(device) ? kE4m3Fnuz : kE4m3; });
+}

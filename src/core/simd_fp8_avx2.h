@@ -1,19 +1,21 @@
+// simd::Avx2, with the FP8 conversions that go by way of fp16, whose high byte is an e5m2.
+#pragma once
+
+#include <cmath>
+
+#include "core/fp8_scale.h"
 #include "core/simd_avx2.h"
-#include "ops/fp8/cpu_tasks.h"
 
 #ifdef __x86_64__
 
 SENNIT_BEGIN_AVX2
 
-#include "ops/gemm/cpu/kernel.h"
-
 // NOLINTBEGIN(portability-simd-intrinsics)
-namespace sennit::fp8::cpu {
+namespace sennit::simd {
 
-// The FP8 conversions that go by way of fp16, whose high byte is an e5m2.
-struct Avx2 : simd::Avx2 {
-  using simd::Avx2::load;
-  using simd::Avx2::store;
+struct Avx2Fp8 : Avx2 {
+  using Avx2::load;
+  using Avx2::store;
 
   static Floats load(const E5m2* from) { return _mm256_cvtph_ps(_mm_slli_epi16(load_bytes(from), 8)); }
 
@@ -63,15 +65,9 @@ struct Avx2 : simd::Avx2 {
   }
 };
 
-}  // namespace sennit::fp8::cpu
+}  // namespace sennit::simd
 // NOLINTEND(portability-simd-intrinsics)
 
 SENNIT_END_AVX2
-
-namespace sennit::fp8::cpu {
-
-const Kernels kAvx2Kernels = kKernels<Avx2>;
-
-}  // namespace sennit::fp8::cpu
 
 #endif  // __x86_64__

@@ -1,51 +1,10 @@
-// Checked FP8 calls, as every back end receives them. Kernels take them by value.
+// A checked GEMM, as every back end receives it. Kernels take it by value.
 #pragma once
 
 #include "core/fp8_scale.h"
-#include "core/host_device.h"
+#include "core/strided.h"
 
-namespace sennit::fp8 {
-
-inline constexpr int kScaleBlock = 128;
-
-// A matrix with any strides, in elements. A stride of zero repeats a value.
-template <class T>
-struct Strided {
-  T* data;
-  int64_t row_stride;
-  int64_t column_stride;
-
-  [[nodiscard]] SENNIT_INLINE T* at(int64_t row, int64_t column) const {
-    return data + row * row_stride + column * column_stride;
-  }
-};
-
-// The values that share one scale.
-enum class Block : int32_t { kTensor, kRow, k1x32, k1x128, k128x128 };
-
-struct QuantizeParams {
-  const void* x;           // [rows, columns], contiguous
-  uint8_t* q;              // likewise
-  Strided<uint8_t> scale;  // one for each block, with strides in bytes; a last block may be short
-  float* partial_amax;     // workspace, for Block::kTensor on a GPU
-  int64_t rows;
-  int64_t columns;
-  Type type;        // of x: bf16, fp16 or fp32
-  Type q_type;      // FP8, and on a GPU of its own kind
-  Type scale_type;  // fp32, or e8m0 if power_of_two
-  Block block;
-  int32_t power_of_two;
-};
-
-// Returns what a block with this largest magnitude is multiplied by, and stores its scale if `store`.
-SENNIT_INLINE float emit_scale(const QuantizeParams& p, int64_t row, int64_t column, float amax, bool store) {
-  float scale = fp8_scale(amax, p.q_type);
-  const uint32_t byte = ue8m0_ceil(scale);
-  if (p.power_of_two != 0) scale = ue8m0_value(byte);
-  if (store && p.scale_type == Type::kE8m0) *p.scale.at(row, column) = static_cast<uint8_t>(byte);
-  if (store && p.scale_type == Type::kFloat32) *reinterpret_cast<float*>(p.scale.at(row, column)) = scale;
-  return 1.0F / scale;
-}
+namespace sennit::gemm {
 
 enum class Recipe : int32_t {
   kTensor,  // scale_a and scale_b are single values: every stride is zero
@@ -95,4 +54,4 @@ struct ProductParams {
   int32_t batch_invariant;  // a row's bits must not depend on m
 };
 
-}  // namespace sennit::fp8
+}  // namespace sennit::gemm

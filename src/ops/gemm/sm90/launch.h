@@ -1,0 +1,10 @@
+#pragma once
+
+#include "ops/catalog.h"
+#include "ops/gemm/sm90/params.h"
+
+namespace sennit::gemm::sm90 {
+
+void launch(const Tiling& tiling, const pack::LoadedKernel& kernel, const GpuCall<ProductParams>& call);
+
+}  // namespace sennit::gemm::sm90

@@ -1,0 +1,52 @@
+#include "ops/mhc/sm90/launch.h"
+
+#include <algorithm>
+
+namespace sennit::mhc::sm90 {
+namespace {
+
+static_assert(offsetof(State, arrivals) == 0 && device::kBarrierStateOrigin % State::kEpochLength == 0);
+
+TensorMap map_tiles(device::Device& gpu, const Params& p, const void* data, int rows_a_token) {
+  if (data == nullptr) return {};
+  return gpu.map({.data = data,
+                  .element_bytes = 2,
+                  .rows = int64_t{p.tokens} * rows_a_token,
+                  .columns = p.hidden,
+                  .stride = p.hidden,
+                  .tile_rows = kTileTokens * rows_a_token,
+                  .tile_columns = kSliceWidth,
+                  .swizzled = false,
+                  .reads_ahead = false});
+}
+
+}  // namespace
+
+Arguments arguments_for(const BoundaryCall& call, void* state, const Room& room) {
+  const Params& p = call.params;
+  return {.residual = map_tiles(call.gpu, p, p.residual, kStreams),
+          .x = map_tiles(call.gpu, p, p.x, 1),
+          .call = p,
+          .state = static_cast<State*>(state),
+          .timeout_flag = call.gpu.timeout_flag(),
+          .timeout_ns = call.placement.timeout_ns,
+          .plan = plan(p, room)};
+}
+
+void launch_boundary(int stages, const pack::LoadedKernel& kernel, const BoundaryCall& call) {
+  const std::shared_ptr<void> state = call.barrier_state();
+  const Arguments arguments =
+      arguments_for(call, state.get(), {call.placement.sm_count, kMaxSharedBytes, stages});
+  device::Launch launch =
+      launch_of(kernel, call.placement.stream, &arguments, arguments.plan.blocks, /*pdl=*/true);
+  launch.shared_bytes = arguments.plan.shared_bytes;
+  call.gpu.launch(launch);
+}
+
+void launch_post(const pack::LoadedKernel& kernel, const BoundaryCall& call) {
+  const Params& p = call.params;
+  const int64_t blocks = std::min<int64_t>(int64_t{p.tokens} * (p.hidden / kHiddenStep), INT32_MAX);
+  call.gpu.launch(launch_of(kernel, call.placement.stream, &p, blocks, /*pdl=*/true));
+}
+
+}  // namespace sennit::mhc::sm90

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "ops/mhc/launch.h"
+#include "ops/mhc/sm90/plan.h"
+
+namespace sennit::mhc::sm90 {
+
+// `state` is a barrier state.
+Arguments arguments_for(const BoundaryCall& call, void* state, const Room& room);
+
+// `stages` is the most that the kernel may use.
+void launch_boundary(int stages, const pack::LoadedKernel& kernel, const BoundaryCall& call);
+void launch_post(const pack::LoadedKernel& kernel, const BoundaryCall& call);
+
+}  // namespace sennit::mhc::sm90

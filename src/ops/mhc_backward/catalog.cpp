@@ -1,0 +1,101 @@
+#include "ops/mhc_backward/catalog.h"
+
+#include "ops/mhc/catalog.h"
+#include "ops/mhc_backward/portable/launch.h"
+#include "ops/mhc_backward/sm90/launch.h"
+#include "ops/mhc_backward/sm90/params.h"
+
+namespace sennit::mhc::backward {
+namespace {
+
+using pack::always;
+using pack::KernelSpec;
+using pack::Shape;
+
+enum Column : size_t { kTypeColumn, kStreamsColumn, kHiddenColumn };
+
+pack::OpSpec spec_named(const char* name) {
+  pack::OpSpec spec = boundary_spec(name);
+  spec.layout_headers.insert(
+      spec.layout_headers.end(),
+      {"ops/mhc_backward/params.h", "ops/mhc_backward/arguments.h", "ops/mhc_backward/sm90/params.h"});
+  return spec;
+}
+
+KernelSpec portable_kernel(std::string name, unsigned threads) {
+  return {.name = std::move(name),
+          .source = "ops/mhc_backward/portable/backward.cu",
+          .order = "rows",
+          .threads = threads,
+          .suits = always,
+          .rule = "any shape"};
+}
+
+// One kernel for few streams, and one for more.
+void add_portable(Description<StageCall>& op, const std::string& name, unsigned threads,
+                  const LaunchFunction<StageCall>& launch) {
+  for (const int most : {kFewStreams, kMaxStreams}) {
+    KernelSpec kernel = portable_kernel(name + "_n" + std::to_string(most), threads);
+    kernel.accepts = [most](const Shape& shape) {
+      return most == (shape[kStreamsColumn] <= kFewStreams ? kFewStreams : kMaxStreams);
+    };
+    op.add(std::move(kernel), launch);
+  }
+}
+
+KernelSpec sm90_kernel(const char* name, unsigned shared_bytes) {
+  return {.name = name,
+          .source = "ops/mhc_backward/sm90/backward.cu",
+          .features = {"cp_async", "mma_bf16"},
+          .targets = {"sm_90a"},
+          .order = "slices",
+          .threads = kThreads,
+          .shared_bytes = shared_bytes,
+          .accepts =
+              [](const Shape& shape) {
+                return suits_sm90(static_cast<Type>(shape[kTypeColumn]), shape[kStreamsColumn],
+                                  shape[kHiddenColumn]);
+              },
+          .suits = always,
+          .rule = "bf16, 4 streams and a hidden size that is a multiple of 256"};
+}
+
+Description<StageCall> describe_sums() {
+  Description<StageCall> op{spec_named("mhc_backward.sums")};
+  op.add(sm90_kernel("mhc_backward_sm90_sums", sizeof(SumsShared)), launch_sm90_sums);
+  add_portable(op, "mhc_backward_portable_sums", kThreads, launch_portable_sums);
+  return op;
+}
+
+Description<StageCall> describe_factors() {
+  Description<StageCall> op{spec_named("mhc_backward.factors")};
+  add_portable(op, "mhc_backward_factors", kFactorsThreads, launch_factors);
+  return op;
+}
+
+Description<StageCall> describe_rows() {
+  Description<StageCall> op{spec_named("mhc_backward.rows")};
+  op.add(sm90_kernel("mhc_backward_sm90_rows", sizeof(RowsShared)), launch_sm90_rows);
+  add_portable(op, "mhc_backward_portable_rows", kThreads, launch_portable_rows);
+  return op;
+}
+
+Description<GpuCall<Totals>> describe_totals() {
+  Description<GpuCall<Totals>> op{spec_named("mhc_backward.totals")};
+  op.add(portable_kernel("mhc_backward_totals", kThreads), launch_totals);
+  return op;
+}
+
+}  // namespace
+
+const CatalogOp<StageCall> kSumsOp(describe_sums);
+const CatalogOp<StageCall> kFactorsOp(describe_factors);
+const CatalogOp<StageCall> kRowsOp(describe_rows);
+const CatalogOp<GpuCall<Totals>> kTotalsOp(describe_totals);
+
+bool suits_sm90(Type type, int64_t streams, int64_t hidden) {
+  return type == Type::kBFloat16 && streams == kStreams && hidden % kSliceWidth == 0 &&
+         hidden <= sm90::kMaxHidden;
+}
+
+}  // namespace sennit::mhc::backward

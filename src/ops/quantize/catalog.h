@@ -1,0 +1,15 @@
+// The cast's kernels, as the pack layer sees them.
+#pragma once
+
+#include "ops/catalog.h"
+#include "ops/quantize/params.h"
+
+namespace sennit::quantize {
+
+extern const CatalogOp<GpuCall<QuantizeParams>> kOp;
+
+inline pack::Shape shape_of(const QuantizeParams& p) {
+  return {static_cast<int64_t>(p.type), static_cast<int64_t>(p.block), p.columns, p.rows};
+}
+
+}  // namespace sennit::quantize
