@@ -75,7 +75,7 @@ class SmallTile {
     };
     if (p_.k % kChunkBytes == 0)
       return read([](const uint8_t* from, int bytes) { return bytes > 0 ? gpu::load(from) : Words{}; });
-    return read([](const uint8_t* from, int bytes) { return load_ragged(from, bytes); });
+    return read([](const uint8_t* from, int bytes) { return gpu::load_ragged(from, bytes); });
   }
 
   SENNIT_DEVICE void multiply(const Step& step, float factor, Product& to) const {

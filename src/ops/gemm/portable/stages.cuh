@@ -100,7 +100,7 @@ class OperandLoader {
       if (k_ % kChunkBytes == 0 && bytes > 0) {
         gpu::copy_async(&place(to, i), from);
       } else {
-        place(to, i) = load_ragged(from, bytes);
+        place(to, i) = gpu::load_ragged(from, bytes);
       }
     }
   }

@@ -35,8 +35,8 @@ class Run {
     SENNIT_UNROLL
     for (int i = 0; i < kWords; ++i) words_[i] = is_whole() ? gpu::load(x + i * kPerWord) : gpu::Words{};
     if (!kRagged || is_whole() || is_empty()) return;
-    if constexpr (sizeof(T) == 2) load_ragged<uint16_t>(x, count_, words_);
-    if constexpr (sizeof(T) == 4) load_ragged<uint32_t>(x, count_, words_);
+    if constexpr (sizeof(T) == 2) gpu::load_ragged<uint16_t>(x, count_, words_);
+    if constexpr (sizeof(T) == 4) gpu::load_ragged<uint32_t>(x, count_, words_);
   }
 
   [[nodiscard]] SENNIT_DEVICE bool is_empty() const { return count_ == 0; }
@@ -51,7 +51,7 @@ class Run {
   SENNIT_DEVICE void store(const QuantizeParams& p, float factor) const {
     const gpu::Words bytes = is_e4m3(p.q_type) ? cast<gpu::kE4m3>(factor) : cast<gpu::kE5m2>(factor);
     if (is_whole()) return gpu::store(p.q + first_, bytes);
-    if constexpr (kRagged) store_ragged(p.q + first_, count_, bytes);
+    if constexpr (kRagged) gpu::store_ragged(p.q + first_, count_, bytes);
   }
 
  private:
