@@ -1,7 +1,7 @@
 /* What every Sennit call shares: statuses, versions, devices and streams.
  *
  * Rules of the ABI
- *  - A shipped symbol never changes. A different signature is a new `_v2` symbol.
+ *  - A shipped symbol never changes.
  *  - An argument struct starts with its own size and grows only at its end. Fields that an older
  *    caller's struct lacks are taken as zero. A newer caller's struct is refused if it sets a field
  *    that this library does not know.

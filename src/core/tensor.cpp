@@ -55,11 +55,7 @@ std::string device_name(DLDevice device) {
   return fmt::format("DLPack device type {}", type);
 }
 
-std::string dims_text(Dims leading, Dims trailing) {
-  std::vector<int64_t> all(leading.begin(), leading.end());
-  all.insert(all.end(), trailing.begin(), trailing.end());
-  return fmt::format("[{}]", fmt::join(all, ", "));
-}
+std::string dims_text(Dims sizes) { return fmt::format("[{}]", fmt::join(sizes, ", ")); }
 
 Type expect_type(const char* name, DLDataType type, std::initializer_list<Type> allowed) {
   for (const Type candidate : allowed) {
@@ -96,21 +92,16 @@ Type Argument::expect_type(std::initializer_list<Type> allowed) const {
   return sennit::expect_type(name_, tensor_->dtype, allowed);
 }
 
-bool Argument::has_shape(Dims leading, std::initializer_list<int64_t> trailing) const {
-  return shape().size() == leading.size() + trailing.size() &&
-         std::ranges::equal(shape().first(leading.size()), leading) &&
-         std::ranges::equal(shape().subspan(leading.size()), trailing);
+bool Argument::has_shape(const Shape& expected) const {
+  if (shape().size() != expected.rank()) return false;
+  for (size_t d = 0; d < shape().size(); ++d) {
+    if (shape()[d] != expected[d].value()) return false;
+  }
+  return true;
 }
 
-void Argument::expect_shape(Dims leading, std::initializer_list<int64_t> trailing) const {
-  if (has_shape(leading, trailing)) return;
-  fail(SENNIT_INVALID_VALUE, "{}: expected shape {}, got {}", name_, dims_text(leading, trailing),
-       dims_text(shape()));
-}
-
-void Argument::expect_rank_at_least(size_t rank, const char* form) const {
-  if (shape().size() >= rank) return;
-  fail(SENNIT_INVALID_VALUE, "{}: expected shape {}, got {}", name_, form, dims_text(shape()));
+void Argument::expect_shape(const Shape& expected) const {
+  if (!has_shape(expected)) refuse_shape(name_, expected.text(), sizes());
 }
 
 int64_t Argument::stride(int dimension) const {

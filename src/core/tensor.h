@@ -11,10 +11,9 @@
 #include <string>
 
 #include "core/host_device.h"
+#include "core/shape.h"
 
 namespace sennit {
-
-using Dims = std::span<const int64_t>;
 
 inline constexpr int kMaxRank = 32;
 
@@ -22,7 +21,7 @@ const char* type_name(Type type);
 std::string dlpack_type_name(DLDataType type);
 int type_bytes(Type type);
 std::string device_name(DLDevice device);
-std::string dims_text(Dims leading, Dims trailing = {});
+std::string dims_text(Dims sizes);
 
 // Throws SENNIT_INVALID_TYPE unless `type` is one of `allowed`.
 Type expect_type(const char* name, DLDataType type, std::initializer_list<Type> allowed);
@@ -49,17 +48,17 @@ class Argument {
 
   [[nodiscard]] const char* name() const { return name_; }
   [[nodiscard]] Dims shape() const { return {tensor_->shape, static_cast<size_t>(tensor_->ndim)}; }
+  [[nodiscard]] Sizes sizes() const { return shape(); }
   [[nodiscard]] int64_t elements() const { return elements_; }
   [[nodiscard]] DLDevice device() const { return tensor_->device; }
   [[nodiscard]] int64_t element_bytes() const { return tensor_->dtype.bits / 8; }
   [[nodiscard]] uintptr_t address() const;
   [[nodiscard]] int64_t stride(int dimension) const;
-  [[nodiscard]] bool has_shape(Dims leading, std::initializer_list<int64_t> trailing) const;
+  [[nodiscard]] bool has_shape(const Shape& expected) const;
   [[nodiscard]] bool contiguous() const;
 
   Type expect_type(std::initializer_list<Type> allowed) const;  // NOLINT(modernize-use-nodiscard)
-  void expect_shape(Dims leading, std::initializer_list<int64_t> trailing) const;
-  void expect_rank_at_least(size_t rank, const char* form) const;
+  void expect_shape(const Shape& expected) const;
 
   // Throws unless the leading dimensions flatten and no two elements share an address.
   [[nodiscard]] MatrixStrides matrix_strides() const;

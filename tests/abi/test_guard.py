@@ -64,7 +64,7 @@ BREAKS = {
         "function sennit_mhc_workspace_size",
     ),
     "return type": ("base.h", "const char* sennit_version", "int sennit_version", "function sennit_version"),
-    "function removed": ("mhc.h", "sennit_mhc_head(", "sennit_mhc_head_v2(", "function sennit_mhc_head"),
+    "function removed": ("mhc.h", "sennit_mhc_head(", "sennit_mhc_last(", "function sennit_mhc_head"),
     "shim's optional made plain": (
         "aoti.h",
         "const AtenTensorHandle* norm_weight",
@@ -137,6 +137,21 @@ def test_a_struct_without_a_size_cannot_grow(plant):
     before = plant("more.h", "", "typedef struct { int a; } sennit_pair;\n")
     findings = list(guard.breaks(before, plant("more.h", "int a;", "int a, b;")))
     assert "field sennit_pair.b: added to a struct that does not start with struct_size" in findings
+
+
+@pytest.mark.parametrize(
+    ("arguments", "passes"),
+    [
+        ("Tensor x, int n, float eps=0.5", True),
+        ("Tensor x, int n, float eps=0.5, Tensor? more=None", True),
+        ("Tensor x, int n, float eps", False),
+        ("Tensor x, float eps=0.5, int n", False),
+        ("Tensor x, int n=1", False),
+    ],
+)
+def test_a_schema_gains_only_last_arguments_with_defaults(arguments, passes):
+    was, now = ({"op sennit::f": f"sennit::f({each}) -> Tensor"} for each in ("Tensor x, int n", arguments))
+    assert (list(guard.breaks(was, now)) == []) == passes
 
 
 def test_dlpacks_layout_is_held_too(first):

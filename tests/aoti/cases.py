@@ -142,7 +142,7 @@ class EveryCall(torch.nn.Module):
         outputs = (blank(like.residual), None, blank(like.post_mix), blank(like.comb_mix), None)
         y_fp8 = torch.empty_like(case.x, dtype=E4M3)
         arguments = (*case.arguments("post_pre").values(), *DISTINCT_NUMBERS.values())
-        mhc_ops.POST_PRE_OUT(*arguments, *outputs, y_fp8, scales, shared, block_m)
+        mhc_ops.POST_PRE.out.op(*arguments, *outputs, y_fp8, scales, shared, block_m)
         return y_fp8, scales, shared
 
     def routed_products(self, operands):

@@ -10,7 +10,7 @@ import torch
 from mhc.cases import Result, bits
 from mhc.checks import assert_accurate
 from sennit._runtime.native import PREFIX
-from sennit.aoti import _shims as aoti_shims
+from sennit._runtime.ops import DECLARED
 
 from .cases import BOUNDARIES, E4M3, LISTS, PRODUCTS, make_inputs
 
@@ -42,7 +42,7 @@ def test_the_generated_code_calls_every_shim_and_nothing_else_computes(package, 
     imported = set(output_of("nm", "-D", "-u", "--format=just-symbols", library).split())
     # PyTorch's own shims have this prefix too, so its _scaled_mm would show here.
     ops = {name for name in imported if re.match(rf"aoti_torch_{target}_(sennit|_scaled_mm)", name)}
-    assert ops == {f"aoti_torch_{target}_{shim.name}" for shim in aoti_shims.shims()}
+    assert ops == {f"aoti_torch_{target}_{name}" for name, op in DECLARED.items() if op.shims}
     assert not [
         name for name in imported if re.match("aoti_torch_proxy_executor|.*_call_dispatcher|_?Py", name)
     ]

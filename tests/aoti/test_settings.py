@@ -21,7 +21,7 @@ def test_every_forward_mhc_and_fp8_op_has_prototypes():
 
 
 def test_the_header_declares_each_prototype_that_the_schemas_give():
-    """If not, run tools/write-shims. Each function is used before it is declared for the second time."""
+    """Each function is used before it is declared for the second time."""
     prototypes = [prototype for pair in aoti.inductor_configs()[SHIMS].values() for prototype in pair]
     names = [prototype.partition("(")[0].split()[-1] for prototype in prototypes]
     lines = ["#include <sennit/aoti.h>", *(f"extern __typeof__({name}) {name}" + ";" for name in names)]

@@ -6,6 +6,7 @@ It reads the headers of this checkout, and the libraries and ops of the installe
 
 import argparse
 import importlib
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -67,13 +68,27 @@ def _has_only_grown(struct: str, recorded: Entries, now: Entries) -> bool:
     return _may_grow(struct, recorded) and same_alignment and _first_number(new) > _first_number(was)
 
 
+def _has_only_gained_options(was: str, now: str) -> bool:
+    """Whether a schema has more arguments at its end, each with a default."""
+    head, arrow, results = was.rpartition(") -> ")
+    return re.fullmatch(rf"{re.escape(head)}(, [^,=]+=[^,]+)+{re.escape(arrow + results)}", now) is not None
+
+
+def _holds(key: str, recorded: Entries, now: Entries) -> bool:
+    kind, name = key.split(" ", 1)
+    if now[key] == recorded[key]:
+        return True
+    if kind == "op":
+        return _has_only_gained_options(recorded[key], now[key])
+    return kind == "struct" and _has_only_grown(name, recorded, now)
+
+
 def breaks(recorded: Entries, now: Entries) -> Iterator[str]:
     """Each difference that would harm a caller compiled against `recorded`."""
     for key, was in recorded.items():
-        kind, name = key.split(" ", 1)
         if key not in now:
             yield f"{key}: removed"
-        elif now[key] != was and not (kind == "struct" and _has_only_grown(name, recorded, now)):
+        elif not _holds(key, recorded, now):
             yield f"{key}: changed\n  was {was}\n  now {now[key]}"
     for key, description in now.items():
         struct = key.removeprefix("field ").partition(".")[0]

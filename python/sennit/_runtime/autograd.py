@@ -4,36 +4,25 @@ This is the kernel that PyTorch generates for its own ops, so it also serves eac
 `torch.library.register_autograd` serves neither that nor an op that fills a tensor, and drops tangents.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from sennit._runtime import schemas
+from sennit._runtime import schemas, torch_private
 from sennit._runtime.schemas import Op
 
-
-class Node(torch.autograd.function._SingleLevelFunction):
-    """A `torch.autograd.Function` that is applied within an op, once for each level of `torch.func`."""
-
-    apply: Callable[..., Any]
-    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
-
+Node = torch_private.SingleLevelFunction
 
 BACKWARD_PASSES: dict[Op, Any] = {}
 """A `Node` whose forward takes the op's arguments, the op and its results, and returns those results."""
 
 
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
 def call(op: Op, arguments: Sequence[Any]) -> Any:
     """`op(*arguments)`. A call that asks for no derivative skips the kernel, which would double its time."""
-    if torch.compiler.is_compiling() or in_forward_mode() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or torch_private.in_forward_mode() or torch_private.in_functorch():
         return op(*arguments)
     if torch.is_inference_mode_enabled() and not schemas.written(op):  # there is no kernel to skip
         return op(*arguments)
@@ -46,14 +35,14 @@ def call(op: Op, arguments: Sequence[Any]) -> Any:
 def kernel(op: Op, keys: Any, *arguments: Any) -> Any:
     """For the Autograd key."""
     tensors = schemas.tensors(op, arguments)
-    if in_forward_mode():
+    if torch_private.in_forward_mode():
         _refuse_tangents(op, tensors)
     if not _needs_gradient(tensors):
         return _below_autograd(op, arguments, keys)
     if schemas.written(op):
         _check_fillable(op, arguments)
     results = _below_autograd(op, arguments, keys)
-    with enable_single_level_autograd_function():
+    with torch_private.single_level_functions():
         if op in BACKWARD_PASSES:
             return BACKWARD_PASSES[op].apply(*arguments, op, [results])
         _forget_earlier_fills(op, arguments, tensors)
@@ -69,23 +58,23 @@ def version_kernel(op: Op, keys: Any, *arguments: Any) -> Any:
 
 
 def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return torch.is_grad_enabled() and torch_private.any_requires_grad(*tensors)
 
 
 def _below_autograd(op: Op, arguments: Sequence[Any], keys: Any = None) -> Any:
     """Runs the op, and tells autograd which tensors have changed."""
-    with torch._C._AutoDispatchBelowADInplaceOrView():
+    with torch_private.below_autograd():
         if keys is None:
             results = op(*arguments)
         else:
-            results = op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *arguments)
+            results = op.redispatch(keys & torch_private.KEYS_BELOW_AUTOGRAD, *arguments)
     if filled := schemas.filled(op, arguments):
-        torch._C._increment_version(filled)
+        torch_private.increment_versions(filled)
     return results
 
 
 def _refuse_tangents(op: Op, tensors: Sequence[Tensor]) -> None:
-    if torch._C._is_fwd_grad_enabled() and any(
+    if torch_private.is_forward_grad_enabled() and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise NotImplementedError(
@@ -95,13 +84,12 @@ def _refuse_tangents(op: Op, tensors: Sequence[Tensor]) -> None:
 
 
 def _check_fillable(op: Op, arguments: Sequence[Any]) -> None:
-    if (
-        torch._C._are_functorch_transforms_active()
-    ):  # the caller may hold a tensor that this level cannot mark
+    if torch_private.in_functorch():  # the caller may hold a tensor that this level cannot mark
         raise NotImplementedError(_no_backward(op))
     for index in schemas.written(op):
         for tensor in schemas.tensors_at((index,), arguments):
-            base = tensor if tensor._base is None else tensor._base
+            viewed = torch_private.view_base(tensor)
+            base = tensor if viewed is None else viewed
             if base.requires_grad and base.is_leaf:
                 raise schemas.refusal_of(
                     op, index, "expected a tensor to fill, got a leaf that requires grad"
@@ -111,8 +99,8 @@ def _check_fillable(op: Op, arguments: Sequence[Any]) -> None:
 def _forget_earlier_fills(op: Op, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> None:
     """Or a buffer that a loop fills, with no `no_grad`, would keep the graph of every step."""
     for buffer in schemas.filled(op, arguments):
-        uses = sum(buffer is tensor or buffer is tensor._base for tensor in tensors)
-        was_filled = getattr(buffer.grad_fn, "_forward_cls", None) is _Filled and buffer._base is None
+        uses = sum(buffer is tensor or buffer is torch_private.view_base(tensor) for tensor in tensors)
+        was_filled = torch_private.function_behind(buffer) is _Filled and torch_private.view_base(buffer) is None
         if was_filled and uses == 1 and not torch.compiler.is_compiling():
             buffer.detach_()
 

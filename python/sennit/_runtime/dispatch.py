@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
 
 from sennit._runtime import autograd, schemas
 from sennit._runtime.schemas import LIBRARY, Op
+from sennit._runtime.torch_private import is_zero_tensor, schema, tree_map, tree_map_only
 
 
 def register(op: Op) -> None:
@@ -25,7 +25,7 @@ def register(op: Op) -> None:
 def _with_plain_tensors(op: Op, *arguments: Any) -> Any:
     """A lazy tensor's memory does not hold its values. PyTorch's own fallbacks miss lists of optionals."""
     for index in schemas.written(op):
-        if any(tensor._is_zerotensor() for tensor in schemas.tensors_at((index,), arguments)):
+        if any(is_zero_tensor(tensor) for tensor in schemas.tensors_at((index,), arguments)):
             raise schemas.refusal_of(
                 op, index, "expected a tensor to fill, got a zero tensor, which has no memory"
             )
@@ -38,7 +38,7 @@ def _with_plain_tensors(op: Op, *arguments: Any) -> Any:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    if tensor._is_zerotensor():
+    if is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
@@ -64,8 +64,8 @@ def _for_each_in_batch(op: Op, info: Any, dims: tuple[Any, ...], *arguments: Any
 
 def _can_be_traced(op: Op) -> bool:
     """`torch.jit.trace` has no way to record an optional result, or a list of optional tensors."""
-    types = [str(parameter.type) for parameter in op._schema.arguments]
-    return "List[Optional[Tensor]]" not in types and all(str(r.type) == "Tensor" for r in op._schema.returns)
+    types = [str(parameter.type) for parameter in schema(op).arguments]
+    return "List[Optional[Tensor]]" not in types and all(str(r.type) == "Tensor" for r in schema(op).returns)
 
 
 def _refuse_trace(op: Op, *_: object) -> None:

@@ -12,6 +12,10 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
+
+if torch.__version__ < "2.11.0.dev0":  # compares as a version
+    raise ImportError(f"Sennit needs PyTorch 2.11 or later, got {torch.__version__}")
+
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library.effects import EffectType
@@ -98,6 +102,14 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
+
+
+def move_to_shared_memory(storage: torch.UntypedStorage) -> None:
+    storage._share_fd_cpu_()
+
+
+def shared_file(storage: Any) -> int:
+    return int(storage._get_shared_fd())
 
 
 def storage_use_count(storage: torch.UntypedStorage) -> int:

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from sennit._runtime import native
-from sennit.aoti import _scaled_mm, _shims
+from sennit._runtime import native, ops
+from sennit.aoti import _scaled_mm
 
 __all__ = ["inductor_configs", "route_scaled_mm"]
 
@@ -34,7 +34,7 @@ def inductor_configs(others: Mapping[str, Any] | None = None) -> dict[str, Any]:
     from sennit.aoti import _e8m0  # imports Inductor, which a process that only loads a package does without
 
     configs = dict(others or {})
-    ours = {shim.op: list(map(shim.prototype, _shims.DEVICES)) for shim in _shims.shims()}
+    ours = {each.op: list(each.shims) for each in ops.DECLARED.values() if each.shims}
     configs[_SHIMS] = {**configs.get(_SHIMS, {}), **ours}
     # Inductor has no setting for a library's folder, but puts this text after `-l` in a command line.
     folder = native.library_path("sennit_torch").parent

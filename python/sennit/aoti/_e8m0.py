@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
-from torch._inductor import config, lowering, pattern_matcher
-from torch._inductor.codegen import cpp_utils
-from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
+
+from sennit._runtime import torch_private
+
+_inductor = torch_private.inductor()
 
 _E8M0 = torch.float8_e8m0fnu
 _ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default)
 _CAST = torch.ops.prims.convert_element_type.default
 
 _GRAPH_HOOK = "post_grad_custom_pre_pass"
-_CODE_HOOK = "_post_fusion_custom_pass"  # it runs once the generated file has a header to add to
+_CODE_HOOK = torch_private.INDUCTOR_CODE_HOOK
 
 # The code passes typed pointers to its CPU kernels, and asks libtorch for the type of each constant,
 # allocation and checked input, by a function that PyTorch 2.11 has only under the stable ABI's name.
@@ -32,13 +32,13 @@ _HEADER = """
 
 def _matches_no_pattern(node: Node, allow_cpu_inputs: bool = True) -> bool:
     """An op that fills its arguments has a wrapper, which a pattern must remove whatever their types."""
-    is_wrapper = node.target is auto_functionalized_v2
-    return not is_wrapper and lowering.fallback_node_due_to_unsupported_type(node, allow_cpu_inputs)
+    is_wrapper = node.target is _inductor.auto_functionalized
+    return not is_wrapper and _inductor.lowering.fallback_node_due_to_unsupported_type(node, allow_cpu_inputs)
 
 
-vars(pattern_matcher)["fallback_node_due_to_unsupported_type"] = _matches_no_pattern
-cpp_utils.DTYPE_TO_CPP.setdefault(_E8M0, "at::Float8_e8m0fnu")
-cpp_utils.DTYPE_TO_ATEN.setdefault(_E8M0, "at::kFloat8_e8m0fnu")
+vars(_inductor.pattern_matcher)["fallback_node_due_to_unsupported_type"] = _matches_no_pattern
+_inductor.cpp_utils.DTYPE_TO_CPP.setdefault(_E8M0, "at::Float8_e8m0fnu")
+_inductor.cpp_utils.DTYPE_TO_ATEN.setdefault(_E8M0, "at::kFloat8_e8m0fnu")
 
 
 def _widened(scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -60,13 +60,13 @@ def _work_on_bytes(graph: Graph) -> None:
             replacement, arguments = partial(_allocated, node.target, **node.kwargs), node.args
         else:
             continue
-        match: Any = pattern_matcher.CallFunctionVarArgs(node.target).match(node)
+        match: Any = _inductor.pattern_matcher.CallFunctionVarArgs(node.target).match(node)
         match.replace_by_example(replacement, arguments)
 
 
 def with_e8m0(configs: dict[str, Any]) -> dict[str, Any]:
     """The caller's own passes still run."""
-    on_graph, on_code = (configs.get(hook, getattr(config, hook)) for hook in (_GRAPH_HOOK, _CODE_HOOK))
+    on_graph, on_code = (configs.get(hook, getattr(_inductor.config, hook)) for hook in (_GRAPH_HOOK, _CODE_HOOK))
 
     def rewrite(graph: Graph) -> None:
         if on_graph:
@@ -74,8 +74,8 @@ def with_e8m0(configs: dict[str, Any]) -> dict[str, Any]:
         _work_on_bytes(graph)
 
     def declare(nodes: list[Any]) -> list[Any]:
-        if V.graph.cpp_wrapper:  # tuning may first compile the graph for Python
-            V.graph.wrapper_code.header.splice(_HEADER)
+        if _inductor.state.graph.cpp_wrapper:  # tuning may first compile the graph for Python
+            _inductor.state.graph.wrapper_code.header.splice(_HEADER)
         return on_code(nodes) if on_code else nodes
 
     is_2_11 = torch.__version__ < "2.12.0.dev0"  # compares as a version

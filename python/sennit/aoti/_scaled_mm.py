@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import ScalingType, SwizzleType
 
-from sennit._runtime import fp8_types
+from sennit._runtime import fp8_types, torch_private
 from sennit.fp8 import _ops as fp8_ops
 
 _GROUP = 128
@@ -55,7 +55,7 @@ def _example(node: Node) -> Tensor:
 
 
 def _named_arguments(node: Node) -> dict[str, Any]:
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    parameters = torch_private.schema(node.target).arguments
     defaults = {parameter.name: parameter.default_value for parameter in parameters}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
@@ -132,8 +132,8 @@ def _translate(node: Node, op: str) -> Product:
 
 def _product_op(node: Node) -> str | None:
     """A functional program passes an op that changes its arguments to a wrapper."""
-    ops = (each for each in (node.target, *node.args) if isinstance(each, torch._ops.OpOverload))
-    return next(filter(_ANY_PRODUCT.match, (op._schema.name for op in ops)), None)
+    ops = (each for each in (node.target, *node.args) if torch_private.is_op(each))
+    return next(filter(_ANY_PRODUCT.match, (torch_private.schema(op).name for op in ops)), None)
 
 
 def find_products(root: GraphModule) -> tuple[dict[Node, Product], list[str]]:
@@ -159,13 +159,13 @@ def _replace_with_sum(node: Node, arguments: tuple[Any, ...], total: Sum) -> Non
         step.meta["val"] = example.new_empty(example.shape, dtype=torch.float32)
         return step
 
-    value = in_fp32(_aten.mul.Tensor, in_fp32(fp8_ops.SCALED_MM, *arguments), total.alpha)
+    value = in_fp32(_aten.mul.Tensor, in_fp32(fp8_ops.SCALED_MM.op, *arguments), total.alpha)
     if total.beta != 0:  # at 0, even a NaN in the addend is ignored
         value = in_fp32(_aten.add.Tensor, value, total.addend, alpha=total.beta)
     if total.in_place:
         node.target, node.args, node.kwargs = _aten.copy_.default, (total.addend, value), {}
     else:
-        node.target, node.args, node.kwargs = _aten._to_copy.default, (value,), {"dtype": example.dtype}
+        node.target, node.args, node.kwargs = torch_private.CAST, (value,), {"dtype": example.dtype}
 
 
 def replace(products: Mapping[Node, Product]) -> None:
@@ -174,7 +174,7 @@ def replace(products: Mapping[Node, Product]) -> None:
         if total:
             _replace_with_sum(node, arguments, total)
         else:
-            node.target, node.args, node.kwargs = fp8_ops.SCALED_MM, arguments, {}
+            node.target, node.args, node.kwargs = fp8_ops.SCALED_MM.op, arguments, {}
     for module in {node.graph.owning_module for node in products}:
         if module is not None:
             module.recompile()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sennit import mhc
-from sennit._runtime import calls, native
+from sennit._runtime import calls, native, torch_private
 from sennit._runtime.rendezvous import Rendezvous
 from sennit.comm import _fallback, _setup
 from sennit.comm import _ops as ops
@@ -71,7 +71,8 @@ class Communicator:
         where = _torch_device(device)
         _check_settings(max_bytes, _LOCAL_TIMEOUT if timeout is None else timeout)
         group = _process_group(group)
-        timeout = _timeout_of(group, where) if timeout is None else timeout
+        if timeout is None:
+            timeout = min(torch_private.group_timeout(group, torch.device(where.type)), _LONGEST_TIMEOUT)
         rendezvous = Rendezvous(group, timeout, "Communicator", "This communicator refuses further calls")
         self._begin(rendezvous.rank, rendezvous.world_size, where, max_bytes, rendezvous)
         try:
@@ -167,21 +168,19 @@ class Communicator:
         On a GPU it is one launch for an `x` of up to 1.99 MiB.
         """
         others = (residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
-        numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+        options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
         self._expect_usable()
         try:
             if self._peers is not None and self.route(x) == "direct":
-                inputs = (x, *others, *numbers, self._peers.id)
-                functional, filling = ops.OPS[ops.POST_PRE], ops.OUT_OPS[ops.POST_PRE]
+                fused, inputs = ops.OPS[ops.POST_PRE], (x, *others, self._peers.id)
                 if out is not None and torch.compiler.is_compiling():  # as in _counted
-                    return _filled(out, mhc._post_pre(functional, filling, inputs, quant, return_y, None))
-                return mhc._post_pre(functional, filling, inputs, quant, return_y, out)
+                    return _filled(out, mhc._post_pre(fused, inputs, options, quant, return_y, None))
+                return mhc._post_pre(fused, inputs, options, quant, return_y, out)
             total = self._distributed(ops.POST_PRE, calls.expect_tensor("x", x), 0, None)
         except Exception:
             self._skip()
             raise
-        plain = (mhc_ops.POST_PRE, mhc_ops.POST_PRE_OUT)
-        return mhc._post_pre(*plain, (total, *others, *numbers), quant, return_y, out)
+        return mhc._post_pre(mhc_ops.POST_PRE, (total, *others), options, quant, return_y, out)
 
     def register(self, tensor: Tensor) -> bool:
         """Lets peers read this tensor's storage where it lies, so that calls on it skip the copy in.
@@ -292,10 +291,11 @@ class Communicator:
             if not isinstance(dim, int):
                 raise TypeError(f"dim: expected an integer, got {type(dim).__name__}")
             calls.expect_tensor("x", x)
-            if out is not None and torch.compiler.is_compiling():  # only a functional op is kept in order
-                result = self._run(op, x, dim, None)
-                return ops.expect_output(out, x, list(result.shape)).copy_(result)
-            return self._run(op, x, dim, out)
+            if not torch.compiler.is_compiling():
+                return self._run(op, x, dim, out)
+            ops.expect_summable(op, x)
+            result = self._run(op, x, dim, None)  # only a functional op is kept in order
+            return result if out is None else ops.expect_output(out, x, list(result.shape)).copy_(result)
         except Exception:
             self._skip()
             raise
@@ -305,11 +305,11 @@ class Communicator:
             return self._distributed(op, x, dim, out)
         if out is None:
             split = () if op == ops.ALL_REDUCE else (dim, self.world_size)
-            result: Tensor = calls.call(ops.OPS[op], (x, self._peers.id, *split))
+            result: Tensor = ops.OPS[op].dispatch((x, self._peers.id, *split))
             return result
         source = x.contiguous() if out is x else x
         inputs = (source, self._peers.id) if op == ops.ALL_REDUCE else (source, self._peers.id, dim)
-        calls.call(ops.OUT_OPS[op], (*inputs, out))
+        ops.OPS[op].out.dispatch((*inputs, out))
         return out
 
     def _distributed(self, op: int, x: Tensor, dim: int, out: Tensor | None) -> Tensor:
@@ -364,10 +364,3 @@ def _process_group(group: object) -> dist.ProcessGroup:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group: expected a process group that this rank is in, got {type(group).__name__}")
     return group
-
-
-def _timeout_of(group: dist.ProcessGroup, device: torch.device) -> float:
-    """That of its back end for this kind of device, if it has one."""
-    kind = torch.device(device.type)
-    backend: Any = group._get_backend(kind if kind in group._device_types else group._device_types[0])
-    return min(float(backend.options._timeout.total_seconds()), _LONGEST_TIMEOUT)

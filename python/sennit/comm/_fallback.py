@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sennit._runtime import calls, dispatch, schemas
+from sennit._runtime import dispatch, schemas, torch_private
 from sennit._runtime.rendezvous import Rendezvous
 from sennit.comm import _ops as ops
 from sennit.comm._peers import Peers
@@ -65,7 +65,7 @@ class Fallback:
 
     def _agree(self, op: int, x: Tensor, dim: int) -> None:
         if self._peers is not None:
-            calls.call(ops.AGREE, (x, self._peers.id, dim, op))
+            ops.AGREE.dispatch((x, self._peers.id, dim, op))
             # NCCL would wait for a rank that took the other route, so learn the verdict first.
             # A capture runs nothing, and there the hosts compare their calls.
             if not _is_captured(x):
@@ -90,7 +90,7 @@ class Fallback:
         if self.guard is not None:
             self.guard.spoil(result)
         elif self._peers is not None and _is_captured(result):
-            calls.call(ops.SPOIL, (result, self._peers.id))
+            ops.SPOIL.dispatch((result, self._peers.id))
 
     @property
     def _blocks(self) -> bool:
@@ -154,4 +154,4 @@ COLLECTIVE_OUT = schemas.define(
 )
 dispatch.register(COLLECTIVE)
 dispatch.register(COLLECTIVE_OUT)
-ops.keep_in_order(COLLECTIVE)
+torch_private.keep_in_order(COLLECTIVE)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sennit._runtime import torch_private
 from sennit._runtime.rendezvous import Rendezvous
 from sennit.comm._peers import Peers, UnsupportedError
 
@@ -33,18 +34,18 @@ class Registry:
 
     def add(self, tensor: Tensor) -> bool:
         storage = tensor.untyped_storage()
-        own = None if storage._cdata in self._held else self._export(tensor)
+        own = None if torch_private.storage_id(storage) in self._held else self._export(tensor)
         if own is not None and self._rendezvous is None:
             for sibling in self._open_siblings():
                 sibling.attach(own)
         if self._rendezvous is not None and not self._attach_everywhere(self._rendezvous, own):
             own = None
         if own is not None:
-            self._held[storage._cdata] = (storage, own)
-        return storage._cdata in self._held
+            self._held[torch_private.storage_id(storage)] = (storage, own)
+        return torch_private.storage_id(storage) in self._held
 
     def remove(self, tensor: Tensor) -> None:
-        key = tensor.untyped_storage()._cdata
+        key = torch_private.storage_id(tensor.untyped_storage())
         own = self._held[key][1] if key in self._held else None
         if self._rendezvous is not None:
             for handle in _exchange(self._rendezvous, "unregister", own).values():
@@ -68,7 +69,7 @@ class Registry:
     def _export(self, tensor: Tensor) -> bytes | None:
         needs_file = tensor.is_cpu and self._rendezvous is not None
         storage = tensor.untyped_storage()
-        if storage.nbytes() == 0 or tensor._is_zerotensor():
+        if storage.nbytes() == 0 or torch_private.is_zero_tensor(tensor):
             return None
         fd = _shared_file(tensor) if needs_file else -1
         try:
@@ -101,9 +102,9 @@ def _shared_file(tensor: Tensor) -> int:
     storage = tensor.untyped_storage()
     with contextlib.suppress(RuntimeError):  # one that is shared in some other way stays where it is
         if not storage.is_shared() and _alone_in_its_memory(tensor):
-            storage._share_fd_cpu_()
+            torch_private.move_to_shared_memory(storage)
             _moved.add(storage)
-        fd: int = storage._get_shared_fd()  # type: ignore[attr-defined]
+        fd: int = torch_private.shared_file(storage)
         # Resizing would unmap it, and nothing tells host memory from the next at its address.
         # PyTorch refuses to resize a storage that NumPy has seen.
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
@@ -118,12 +119,12 @@ def _alone_in_its_memory(tensor: Tensor) -> bool:
     only as one more owner of a tensor or of the storage, so any other owner counts.
     """
     own: Any = tensor
-    storage, base = own.untyped_storage(), own._base
+    storage, base = own.untyped_storage(), torch_private.view_base(own)
     if not storage.resizable() or own.is_pinned() or own._use_count() > 1:
         return False
     if base is not None and base._use_count() > 2:  # the view, and Python
         return False
-    return torch._C._storage_Use_Count(storage._cdata) <= (2 if base is None else 3)  # those, and `storage`
+    return torch_private.storage_use_count(storage) <= (2 if base is None else 3)  # those, and `storage`
 
 
 def _make_moved_storages_private() -> None:
@@ -132,7 +133,7 @@ def _make_moved_storages_private() -> None:
     for storage in _moved:
         place = (ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()))
         access = (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED)
-        remap(*place, *access, storage._get_shared_fd(), ctypes.c_long(0))  # type: ignore[attr-defined]
+        remap(*place, *access, torch_private.shared_file(storage), ctypes.c_long(0))
     _moved.clear()
 
 

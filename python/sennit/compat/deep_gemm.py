@@ -71,7 +71,7 @@ def mega_mhc(
     its inputs, as the "aot_eager" back end does, loses those rows and gets an error: take the view
     inside the compiled function.
     """
-    streams = mhc_ops.sizes_of_residual(residual).streams
+    streams = mhc_ops.streams_of(residual)
     if hc_mult != streams:
         raise ValueError(f"hc_mult: expected {streams}, the streams of residual, got {hc_mult!r}")
     calls.expect_tensor("rmsnorm_weight", rmsnorm_weight)
@@ -108,9 +108,9 @@ def mega_mhc(
         rmsnorm_weight,
         shifted_prev_mix,
     )
-    numbers = (hc_norm_eps, hc_pre_eps, hc_post_scale, sinkhorn_eps, num_sinkhorn_iters)
+    options = (hc_norm_eps, hc_pre_eps, hc_post_scale, sinkhorn_eps, num_sinkhorn_iters)
     outputs = (new_residual, new_prev_mix, new_post_mix, new_comb_res_mix, y_bf16, y_fp8, y_scale, *shared)
-    calls.call(mhc_ops.POST_PRE_OUT, (*tensors, *numbers, rmsnorm_eps, rmsnorm_scale, *outputs), names)
+    mhc_ops.POST_PRE.out.dispatch((*tensors, *outputs), (*options, rmsnorm_eps, rmsnorm_scale), names)
 
 
 def _expect_together(first_name: str, first: object, second_name: str, second: object) -> None:

@@ -51,7 +51,7 @@ def quantize(
         raise ValueError(f"scale_format: expected 'f32' or 'ue8m0', got {scale_format!r}")
     _check_dtype("dtype", dtype, _ops.FP8_TYPES)
     flags = _ops.UE8M0 if scale_format == "ue8m0" else 0
-    q, scale = calls.call(_ops.QUANTIZE, (x, _block_sizes(block), dtype, flags))
+    q, scale = _ops.QUANTIZE((x, _block_sizes(block), dtype, flags))
     return q, scale
 
 
@@ -92,12 +92,12 @@ def scaled_mm(
     inputs = (a, b, scale_a, scale_b, bias, scale_result)
     flags = _flags(use_fast_accum, batch_invariant)
     if out is None and amax_out is None:
-        product: Tensor = calls.call(_ops.SCALED_MM, (*inputs, out_dtype, flags))
+        product: Tensor = _ops.SCALED_MM((*inputs, out_dtype, flags))
         return product
     if out is None:
-        out = _ops.allocate_result(calls.expect_tensor("a", a), calls.expect_tensor("b", b), out_dtype)
+        out = _empty_result(calls.expect_tensor("a", a), calls.expect_tensor("b", b), out_dtype)
     calls.expect_tensor("out", out, out_dtype)
-    calls.call(_ops.SCALED_MM_OUT, (*inputs, flags, out, amax_out))
+    _ops.SCALED_MM.out.dispatch((*inputs, flags, out, amax_out))
     return out
 
 
@@ -127,11 +127,15 @@ def scaled_mm_list(
     dtypes = out_dtype if isinstance(out_dtype, Sequence) else [out_dtype] * count
     for dtype in _expect_list("out_dtype", dtypes, count):
         _check_dtype("out_dtype", dtype, _ops.OUT_TYPES)
-    outs = [_ops.allocate_result(a, weight, dtype) for weight, dtype in zip(weights, dtypes, strict=True)]
+    outs = [_empty_result(a, weight, dtypes[i], f"b[{i}]") for i, weight in enumerate(weights)]
 
     flags = _flags(use_fast_accum, batch_invariant)
-    calls.call(_ops.SCALED_MM_LIST_OUT, (a, weights, scale_a, scales, biases, result_scales, flags, outs))
+    _ops.SCALED_MM_LIST_OUT.dispatch((a, weights, scale_a, scales, biases, result_scales, flags, outs))
     return outs
+
+
+def _empty_result(a: Tensor, b: Tensor, dtype: torch.dtype | None, b_name: str = "b") -> Tensor:
+    return _ops.SCALED_MM.empty(["out"], {"b": b_name}, a=a, b=b, out_dtype=dtype)[0]
 
 
 def _block_sizes(block: object) -> list[int] | None:

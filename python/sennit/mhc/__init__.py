@@ -20,7 +20,8 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from sennit._runtime import calls, eager
+from sennit._runtime import calls
+from sennit._runtime.ops import DeclaredOp, Values
 from sennit.mhc import _autograd, _ops
 
 __all__ = ["Boundary", "Quant", "expand_pre", "head", "post", "post_pre", "pre"]
@@ -47,15 +48,9 @@ class Boundary(NamedTuple):
     """[T, H/128] fp32 and column-major for "1x128"; [T, H/32] e8m0 for "1x32". None without `quant`."""
 
 
-_OUT_NAMES = {
-    "new_residual": "out.residual",
-    "new_pre_mix": "out.pre_mix",
-    "new_post_mix": "out.post_mix",
-    "new_comb_mix": "out.comb_mix",
-    "y": "out.y",
-    "y_fp8": "out.y_fp8",
-    "y_scale": "out.y_scale",
-}
+_OUTPUTS = _ops.POST_PRE.results
+_OUT_NAMES = {output: f"out.{field}" for output, field in zip(_OUTPUTS, Boundary._fields, strict=True)}
+_eager_post_pre = _ops.POST_PRE.eager
 
 
 def post_pre(
@@ -105,34 +100,26 @@ def post_pre(
         norm_scale: multiplies `norm_weight`.
         batch_invariant: changes nothing. A token's results never depend on T or on its row.
     """
-    if out is None and not is_dynamo_compiling():  # `eager.call` spelt out, since each layer waits for it
-        results = eager.post_pre(
-            x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix,
-            rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale,
-            _ops.quant_code(quant, return_y), return_y,
-        )  # fmt: skip
-        if results is not None:
+    options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+    if out is None and not is_dynamo_compiling():  # spelt out, since each layer waits for it
+        cast = _ops.quant_code(quant, return_y)
+        values = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix, cast, return_y)
+        if (results := _eager_post_pre(values, options)) is not None:
             return tuple.__new__(Boundary, results)
-    numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
     x = _autograd.autocast_x(x, residual)
-    inputs = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix, *numbers)
-    return _post_pre(_ops.POST_PRE, _ops.POST_PRE_OUT, inputs, quant, return_y, out)
+    inputs = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
+    return _post_pre(_ops.POST_PRE, inputs, options, quant, return_y, out)
 
 
 def _post_pre(
-    op: calls.Op,
-    out_op: calls.Op,
-    inputs: tuple[Any, ...],
-    quant: Quant | None,
-    return_y: bool,
-    out: Boundary | None,
+    op: DeclaredOp, inputs: Values, options: Values, quant: Quant | None, return_y: bool, out: Boundary | None
 ) -> Boundary:
-    """For `sennit.comm` too, whose ops take one more input."""
+    """For `sennit.comm` too, whose op takes one more input."""
     cast = _ops.quant_code(quant, return_y)
     if out is None:
-        return Boundary(*calls.call(op, (*inputs, cast, return_y)))
-    out = _complete(out, _ops.sizes_of_residual(inputs[1]), cast, return_y)
-    calls.call(out_op, (*inputs, *out, None, None), _OUT_NAMES)
+        return Boundary(*op.dispatch((*inputs, cast, return_y), options))
+    out = _complete(op, out, cast, return_y, residual=inputs[1])
+    op.out.dispatch((*inputs, *out, None, None), options, _OUT_NAMES)
     return out
 
 
@@ -157,13 +144,13 @@ def pre(
     batch_invariant: bool = True,
 ) -> Boundary:
     """Steps 2 to 6 of `post_pre`. The result's `residual` is the input itself; that of `out` is not used."""
-    numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
-    inputs = (residual, fn, scale, base, norm_weight, pre_mix, *numbers)
+    options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+    inputs = (residual, fn, scale, base, norm_weight, pre_mix)
     cast = _ops.quant_code(quant, return_y)
     if out is None:
-        return Boundary(residual, *eager.call(eager.pre, _ops.PRE, (*inputs, cast, return_y)))
-    out = _complete(out, _ops.sizes_of_residual(residual), cast, return_y, residual)
-    calls.call(_ops.PRE_OUT, (*inputs, *out[1:]), _OUT_NAMES)
+        return Boundary(residual, *_ops.PRE((*inputs, cast, return_y), options))
+    out = _complete(_ops.PRE, out, cast, return_y, residual=residual)
+    _ops.PRE.out.dispatch((*inputs, *out[1:]), options, _OUT_NAMES)
     return out
 
 
@@ -188,14 +175,13 @@ def expand_pre(
     batch_invariant: bool = True,
 ) -> Boundary:
     """The first layer's boundary: copies `x` to the n streams that `fn` is for, then does as `pre`."""
-    numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
-    inputs = (x, fn, scale, base, norm_weight, pre_mix, *numbers)
+    options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+    inputs = (x, fn, scale, base, norm_weight, pre_mix)
     cast = _ops.quant_code(quant, return_y)
     if out is None:
-        arguments = (*inputs, cast, return_y)
-        return Boundary(*eager.call(eager.expand_pre, _ops.EXPAND_PRE, arguments, {"new_residual": "x"}))
-    out = _complete(out, _ops.sizes_of_expanded(x, fn), cast, return_y)
-    calls.call(_ops.EXPAND_PRE_OUT, (*inputs, *out), _OUT_NAMES)
+        return Boundary(*_ops.EXPAND_PRE((*inputs, cast, return_y), options, {"new_residual": "x"}))
+    out = _complete(_ops.EXPAND_PRE, out, cast, return_y, x=x, fn=fn)
+    _ops.EXPAND_PRE.out.dispatch((*inputs, *out), options, _OUT_NAMES)
     return out
 
 
@@ -206,9 +192,9 @@ def post(
     x = _autograd.autocast_x(x, residual)
     inputs = (x, residual, post_mix, comb_mix)
     if out is None:
-        new_residual: Tensor = eager.call(eager.post, _ops.POST, inputs)
+        new_residual: Tensor = _ops.POST(inputs)
         return new_residual
-    calls.call(_ops.POST_OUT, (*inputs, out), {"new_residual": "out"})
+    _ops.POST.out.dispatch((*inputs, out), names={"new_residual": "out"})
     return out
 
 
@@ -231,28 +217,32 @@ def head(
 
     It computes the pre mix alone, so `fn` is [n, n H], `scale` [1] and `base` [n].
     """
-    inputs = (residual, fn, scale, base, norm_weight, pre_mix, rms_eps, pre_eps, norm_eps, norm_scale)
+    inputs = (residual, fn, scale, base, norm_weight, pre_mix)
+    options = (rms_eps, pre_eps, norm_eps, norm_scale)
     if out is None:
-        y: Tensor = eager.call(eager.head, _ops.HEAD, inputs)
+        y: Tensor = _ops.HEAD(inputs, options)
         return y
-    calls.call(_ops.HEAD_OUT, (*inputs, out), {"y": "out"})
+    _ops.HEAD.out.dispatch((*inputs, out), options, {"y": "out"})
     return out
 
 
-def _complete(
-    out: object, sizes: _ops.Sizes, quant: int, return_y: bool, residual: Tensor | None = None
-) -> Boundary:
+def _complete(op: DeclaredOp, out: object, quant: int, return_y: bool, **sized_by: Tensor) -> Boundary:
     """`out` with just the fields that the call returns."""
+    for name, tensor in sized_by.items():
+        calls.expect_tensor(name, tensor)
     if not isinstance(out, Boundary):
         raise TypeError(f"out: expected a Boundary, got {type(out).__name__}")
-    given = out if residual is None else (residual, *out[1:])
-    fields: list[Any] = []
-    for field, tensor, wanted in zip(_ops.FIELDS, given, _ops.wanted_fields(quant, return_y), strict=True):
-        if tensor is not None and not wanted:
-            reason = "return_y is False" if field == "y" else "there is no quant"
-            raise ValueError(f"out.{field}: expected None, because {reason}")
-        fields.append(_ops.allocate(field, sizes, quant) if tensor is None and wanted else tensor)
-    complete = Boundary(*fields)
+    fields: dict[str, Any] = dict(zip(_OUTPUTS, out, strict=True))
+    if op is _ops.PRE:
+        fields["new_residual"] = sized_by["residual"]
+    unwanted = ([] if return_y else ["y"]) + (["y_fp8", "y_scale"] if quant == _ops.NO_QUANT else [])
+    for name in unwanted:
+        if fields[name] is not None:
+            reason = "return_y is False" if name == "y" else "there is no quant"
+            raise ValueError(f"out.{name}: expected None, because {reason}")
+    if missing := [name for name in _OUTPUTS if fields[name] is None and name not in unwanted]:
+        fields.update(zip(missing, op.empty(missing, None, quant=quant, **sized_by), strict=True))
+    complete = Boundary(*fields.values())
     if quant != _ops.NO_QUANT:  # the op takes the cast from this type
         calls.expect_tensor("out.y_scale", complete.y_scale, _ops.SCALE_TYPES[quant])
     return complete

@@ -1,37 +1,23 @@
 """Autograd for the mHC ops. It saves their inputs and the new residual, and nothing else."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sennit._runtime import autograd, calls
+from sennit._runtime import autograd
+from sennit.mhc._ops import BACKWARD, EXPAND_PRE, HEAD, POST, POST_PRE, PRE
 
-BACKWARD: calls.Op = torch.ops.sennit.sennit_mhc_backward.default
-
-# The backward op's arguments, in its order. Its `op` is an index into _OPS.
-_INPUTS = ("x", "residual", "post_mix", "comb_mix", "fn", "scale", "base", "norm_weight", "pre_mix")
-_OUTPUTS = ("residual", "pre_mix", "post_mix", "comb_mix", "y")
-_NUMBERS = ("rms_eps", "pre_eps", "post_scale", "sinkhorn_eps", "sinkhorn_iters", "norm_eps", "norm_scale")
-_OPS = {
-    "sennit_mhc_post_pre": _OUTPUTS,
-    "sennit_mhc_pre": _OUTPUTS[1:],
-    "sennit_mhc_expand_pre": _OUTPUTS,
-    "sennit_mhc_post": ("residual",),
-    "sennit_mhc_head": ("y",),
-}
-_UNUSED_NUMBER = 1  # legal for each
+# By the torch op, each with the backward op's `op`.
+_FORWARD = {each.op: (index, each) for index, each in enumerate((POST_PRE, PRE, EXPAND_PRE, POST, HEAD))}
+# The backward op takes these inputs, the new residual and these outputs' gradients.
+_INPUTS = BACKWARD.parameters[: len(BACKWARD.results)]
+_OUTPUTS = [name.removeprefix("grad_") for name in BACKWARD.parameters if name.startswith("grad_")]
 
 _NO_FP8_GRADIENT = (
     "A gradient reached y_fp8 or y_scale, and Sennit's cast to FP8 has no backward pass. "
     "Send the sublayer's gradient to y, and detach these two."
 )
-
-
-@functools.cache
-def _parameters(op: calls.Op) -> list[str]:
-    return [parameter.name for parameter in op._schema.arguments]
 
 
 class SennitMhc(autograd.Node):
@@ -40,12 +26,14 @@ class SennitMhc(autograd.Node):
     @staticmethod
     def forward(ctx: Any, *values: Any) -> Any:
         *inputs, op, (results,) = values
-        ctx.parameters, ctx.outputs = _parameters(op), _OPS[op._opname]
-        ctx.index = list(_OPS).index(op._opname)
+        ctx.index, declared = _FORWARD[op]
+        ctx.parameters = declared.parameters[: len(inputs)]
+        ctx.outputs = [name for name in declared.results if name in _OUTPUTS]
         arguments = dict(zip(ctx.parameters, inputs, strict=True))
         ctx.save_for_backward(*map(arguments.get, _INPUTS), results[0] if ctx.outputs == _OUTPUTS else None)
-        ctx.numbers = [arguments.get(name, _UNUSED_NUMBER) for name in _NUMBERS]
-        ctx.mix_shape = results[ctx.outputs.index("post_mix")].shape if "post_mix" in ctx.outputs else None
+        ctx.options = tuple(map(arguments.get, BACKWARD.defaults, BACKWARD.defaults.values()))
+        has_mixes = "new_post_mix" in ctx.outputs
+        ctx.mix_shape = results[ctx.outputs.index("new_post_mix")].shape if has_mixes else None
         ctx.set_materialize_grads(False)
         return results
 
@@ -57,13 +45,14 @@ class SennitMhc(autograd.Node):
             given[len(upstream) :], _NO_FP8_GRADIENT, ctx.mix_shape, torch.float32, even_if_zero=only_fp8
         )
         if zero is not None:  # the compiler would drop a check whose result is not used
-            upstream["post_mix"] = zero if upstream["post_mix"] is None else upstream["post_mix"] + zero
+            of_mix = upstream["new_post_mix"]
+            upstream["new_post_mix"] = zero if of_mix is None else of_mix + zero
         elif only_fp8:
             return (None,) * len(ctx.needs_input_grad)
         needed = dict(zip(ctx.parameters, ctx.needs_input_grad, strict=False))
         wanted = sum(1 << bit for bit, name in enumerate(_INPUTS) if needed.get(name))
-        arguments = (*ctx.saved_tensors, *map(upstream.get, _OUTPUTS), *ctx.numbers, ctx.index, wanted)
-        gradients = dict(zip(_INPUTS, calls.call(BACKWARD, arguments), strict=True))
+        values = (*ctx.saved_tensors, *map(upstream.get, _OUTPUTS), ctx.index, wanted)
+        gradients = dict(zip(_INPUTS, BACKWARD.dispatch(values, ctx.options), strict=True))
         return *map(gradients.get, ctx.parameters), None, None
 
 
@@ -80,9 +69,4 @@ def autocast_x(x: Tensor, residual: Tensor) -> Tensor:
     return x.to(residual.dtype) if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) else x
 
 
-def _gradients(arguments: dict[str, Any]) -> tuple[Tensor | None, ...]:
-    inputs = (arguments[name] if arguments["wanted"] >> bit & 1 else None for bit, name in enumerate(_INPUTS))
-    return tuple(None if tensor is None else tensor.new_empty(tensor.shape) for tensor in inputs)
-
-
-calls.register_fake(BACKWARD, _gradients)
+autograd.BACKWARD_PASSES.update(dict.fromkeys(_FORWARD, SennitMhc))

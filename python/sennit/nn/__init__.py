@@ -22,7 +22,7 @@ __all__ = ["HyperConnection", "HyperHead"]
 
 _INITIAL_SCALE = 0.01  # the gating factor of the mHC paper, arXiv:2512.24880, table 5
 _INITIAL_DEVIATION = 0.02  # the paper gives none for `fn`, so this is DeepSeek-V4's in transformers
-_NUMBERS = ("rms_eps", "pre_eps", "post_scale", "sinkhorn_eps", "sinkhorn_iters", "norm_eps")
+_OPTIONS = ("rms_eps", "pre_eps", "post_scale", "sinkhorn_eps", "sinkhorn_iters", "norm_eps")
 
 
 class _Mixer(torch.nn.Module):
@@ -37,8 +37,8 @@ class _Mixer(torch.nn.Module):
                 raise TypeError(f"{name}: expected an integer, got {type(size).__name__}")
         if hidden < 1:
             raise ValueError(f"hidden: expected at least 1, got {hidden}")
-        if not 1 <= streams <= mhc_ops._MOST_STREAMS:
-            raise ValueError(f"streams: expected 1 to {mhc_ops._MOST_STREAMS}, got {streams}")
+        if not 1 <= streams <= mhc_ops.MOST_STREAMS:
+            raise ValueError(f"streams: expected 1 to {mhc_ops.MOST_STREAMS}, got {streams}")
         self.hidden, self.streams = hidden, streams
 
         def parameter(*shape: int) -> torch.nn.Parameter:
@@ -127,14 +127,14 @@ class HyperConnection(_Mixer):
                 streams then start as, and take their type from.
             previous: the boundary in front of the last sublayer. None for the first.
         """
-        numbers: dict[str, Any] = {name: getattr(self, name) for name in _NUMBERS}
+        options: dict[str, Any] = {name: getattr(self, name) for name in _OPTIONS}
         if previous is None:
             x = self._input(x)
-            pre_mix = mhc_ops.first_stream(mhc_ops.sizes_of_expanded(x, self.fn)) if self.shifted else None
-            return mhc.expand_pre(x, *self._weights(), pre_mix=pre_mix, **numbers)
+            pre_mix = mhc_ops.first_stream(x, (*x.shape[:-1], self.streams)) if self.shifted else None
+            return mhc.expand_pre(x, *self._weights(), pre_mix=pre_mix, **options)
         update = self._update(x, previous)
         pre_mix = previous.pre_mix if self.shifted else None
-        return mhc.post_pre(*update, *self._weights(), pre_mix=pre_mix, **numbers)
+        return mhc.post_pre(*update, *self._weights(), pre_mix=pre_mix, **options)
 
 
 class HyperHead(_Mixer):

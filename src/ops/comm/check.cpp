@@ -1,11 +1,8 @@
 #include "ops/comm/check.h"
 
-#include <functional>
-#include <numeric>
-#include <vector>
-
 #include "core/status.h"
-#include "ops/comm/shape.h"
+#include "ops/comm/shape_code.h"
+#include "ops/comm/shapes.h"
 
 namespace sennit::comm {
 namespace {
@@ -20,24 +17,9 @@ Type check_type(Collective collective, const Argument& x, DLDataType type) {
   return {};
 }
 
-size_t check_dim(const Argument& x, int32_t dim) {
-  x.expect_rank_at_least(1, "[..., size, ...]");
-  const auto rank = static_cast<int32_t>(x.shape().size());
-  if (dim < -rank || dim >= rank)
-    fail(SENNIT_INVALID_VALUE, "dim: expected {} to {}, got {}", -rank, rank - 1, dim);
-  return dim < 0 ? dim + rank : dim;
-}
-
-std::vector<int64_t> output_shape(Collective collective, const Argument& x, size_t dim, int world) {
-  std::vector<int64_t> shape(x.shape().begin(), x.shape().end());
-  if (collective == Collective::kAllGather) shape[dim] *= world;
-  if (collective != Collective::kReduceScatter) return shape;
-  if (shape[dim] % world != 0) {
-    fail(SENNIT_INVALID_VALUE, "x: expected dimension {} to be a multiple of the {} ranks, got shape {}", dim,
-         world, dims_text(x.shape()));
-  }
-  shape[dim] /= world;
-  return shape;
+Shape output_shape(Collective collective, Sizes x, size_t dim, int world) {
+  if (collective == Collective::kAllGather) return gathered_shape(x, dim, world);
+  return collective == Collective::kReduceScatter ? scattered_shape(x, dim, world) : x;
 }
 
 Shards whole(const void* data, uint32_t bytes) {
@@ -81,10 +63,10 @@ Call check_call(Collective collective, const sennit_comm_args& args, const senni
   const Argument x("x", args.x);
   const bool splits = collective == Collective::kAllGather || collective == Collective::kReduceScatter;
   if (!splits && args.dim != 0) fail(SENNIT_INVALID_VALUE, "dim: expected 0 for this op, got {}", args.dim);
-  const size_t dim = splits ? check_dim(x, args.dim) : 0;
+  const size_t dim = splits ? split_dimension(x.sizes(), args.dim) : 0;
   Call call = describe(collective, args.x, dim, config);
   call.stream = args.stream;
-  const std::vector<int64_t> shape = output_shape(collective, x, dim, config.world_size);
+  const Shape shape = output_shape(collective, x.sizes(), dim, config.world_size);
   if (!move_data) return call;
 
   const Argument out("out", args.out);
@@ -92,7 +74,7 @@ Call check_call(Collective collective, const sennit_comm_args& args, const senni
     fail(SENNIT_INVALID_TYPE, "out: expected {}, got {}", dlpack_type_name(args.x->dtype),
          dlpack_type_name(args.out->dtype));
   }
-  out.expect_shape(shape, {});
+  out.expect_shape(shape);
   const uint32_t bytes = checked_bytes(call, config);
   Footprint footprint(x, bytes == 0);
   void* written = footprint.write(out);
@@ -100,9 +82,7 @@ Call check_call(Collective collective, const sennit_comm_args& args, const senni
   const bool in_place = !splits && x.address() == out.address() && x.contiguous();
   void* read = in_place ? written : footprint.read(x);
 
-  const Dims before = x.shape().first(dim);
-  const auto rows =
-      static_cast<uint32_t>(std::accumulate(before.begin(), before.end(), int64_t{1}, std::multiplies()));
+  const auto rows = static_cast<uint32_t>(x.sizes().first(dim).product().value());
   const int world = config.world_size;
   const uint32_t shard = collective == Collective::kReduceScatter ? bytes / world : bytes;
   call.x = collective == Collective::kReduceScatter ? split(read, shard, rows, world) : whole(read, shard);

@@ -8,7 +8,7 @@
 
 #include "core/status.h"
 #include "core/tensor.h"
-#include "ops/comm/shape.h"
+#include "ops/comm/shape_code.h"
 
 namespace sennit::comm {
 namespace {

@@ -31,12 +31,6 @@ Type expect_own_kind(const Argument& tensor, std::initializer_list<Type> allowed
        type_name(in_other_kind(type)), device_name(device), type_name(type));
 }
 
-void check_size(const Argument& tensor, const char* what, int64_t size) {
-  if (size <= SENNIT_FP8_MAX_SIZE) return;
-  fail(SENNIT_INVALID_VALUE, "{}: expected {} of at most {}, got shape {}", tensor.name(), what,
-       SENNIT_FP8_MAX_SIZE, dims_text(tensor.shape()));
-}
-
 void expect_one_value(const Argument& tensor) {
   if (tensor.elements() == 1) return;
   fail(SENNIT_INVALID_VALUE, "{}: expected one value, got shape {}", tensor.name(),

@@ -17,7 +17,6 @@ Type expect_own_kind(const Argument& tensor, std::initializer_list<Type> allowed
 
 Type expect_fp8(const Argument& tensor);
 
-void check_size(const Argument& tensor, const char* what, int64_t size);
 void expect_one_value(const Argument& tensor);
 
 }  // namespace sennit::fp8

@@ -1,9 +1,10 @@
+#include "ops/gemm/check.h"
+
 #include <optional>
 #include <string>
 
-#include "ops/gemm/check.h"
-
 #include "core/status.h"
+#include "ops/gemm/shapes.h"
 
 namespace sennit::gemm {
 namespace {
@@ -32,15 +33,6 @@ const Names& names_in_list(size_t index) {
   return all.at(index);
 }
 
-Argument operand(const char* name, const DLTensor* tensor, const char* form) {
-  const Argument matrix(name, tensor);
-  if (matrix.shape().size() != 2) {
-    fail(SENNIT_INVALID_VALUE, "{}: expected shape {}, got {}", name, form, dims_text(matrix.shape()));
-  }
-  for (const int64_t size : matrix.shape()) fp8::check_size(matrix, "sizes", size);
-  return matrix;
-}
-
 OptionalArgument optional_fp32(const char* name, const DLTensor* tensor) {
   if (tensor == nullptr) return std::nullopt;
   const Argument argument(name, tensor);
@@ -51,7 +43,7 @@ OptionalArgument optional_fp32(const char* name, const DLTensor* tensor) {
 bool is_single(const OptionalArgument& scale) { return !scale || scale->elements() == 1; }
 
 bool fits(const OptionalArgument& scale, int64_t rows, int64_t columns) {
-  return is_single(scale) || scale->has_shape({}, {rows, columns});
+  return is_single(scale) || scale->has_shape({{}, {rows, columns}});
 }
 
 // The simplest recipe that fits. With K <= 128 or M = 1 several may, and then they give each element of
@@ -116,9 +108,10 @@ class Checker {
  public:
   template <class Args>
   explicit Checker(const Args& args)
-      : a_(operand("a", args.a, "[M, K]")),
+      : a_("a", args.a),
         scale_a_(optional_fp32("scale_a", args.scale_a)),
         footprint_(a_, false) {
+    check_operand("a", "[M, K]", a_.sizes());
     shared_.a_type = fp8::expect_fp8(a_);
     shared_.m = static_cast<int32_t>(a_.shape()[0]);
     shared_.k = static_cast<int32_t>(a_.shape()[1]);
@@ -134,14 +127,16 @@ class Checker {
 
   ProductParams product(const Tensors& tensors, const Names& names) {
     ProductParams p = shared_;
-    check_b(operand(names.b.c_str(), tensors.b, "[K, N]"), p);
+    const Argument b(names.b.c_str(), tensors.b);
+    const Shape result = result_shape(a_.sizes(), names.b, b.sizes());
+    check_b(b, p);
     const OptionalArgument scale_b = optional_fp32(names.scale_b.c_str(), tensors.scale_b);
     p.recipe = recipe_of(scale_a_, scale_b, names, p);
     p.scale_b = locate_scale(scale_b, footprint_);
     if (tensors.bias != nullptr) check_bias({names.bias.c_str(), tensors.bias}, p);
     p.scale_result =
         static_cast<const float*>(locate_value(names.scale_result, tensors.scale_result, footprint_, false));
-    check_out({names.out.c_str(), tensors.out}, p);
+    check_out({names.out.c_str(), tensors.out}, result, p);
     p.amax = static_cast<float*>(locate_value(names.amax_out, tensors.amax_out, footprint_, true));
     return p;
   }
@@ -149,24 +144,20 @@ class Checker {
  private:
   void check_b(const Argument& b, ProductParams& p) {
     p.b_type = fp8::expect_fp8(b);
-    if (b.shape()[0] != p.k) {
-      fail(SENNIT_INVALID_VALUE, "{}: expected shape [{}, N] to match a {}, got {}", b.name(), p.k,
-           dims_text(a_.shape()), dims_text(b.shape()));
-    }
     p.n = static_cast<int32_t>(b.shape()[1]);
     p.b = locate_operand(b, 0, footprint_, p.b_stride);
   }
 
   void check_bias(const Argument& bias, ProductParams& p) {
     p.bias_type = bias.expect_type({Type::kBFloat16, Type::kFloat16, Type::kFloat32});
-    if (!bias.has_shape({}, {1, p.n})) bias.expect_shape({}, {p.n});
+    if (!bias.has_shape({{}, {1, p.n}})) bias.expect_shape({{}, {p.n}});
     p.bias = footprint_.read(bias);
   }
 
-  void check_out(const Argument& out, ProductParams& p) {
+  void check_out(const Argument& out, const Shape& result, ProductParams& p) {
     p.out_type = fp8::expect_own_kind(out, {Type::kBFloat16, Type::kFloat16, Type::kFloat32, Type::kE4m3,
                                             Type::kE5m2, Type::kE4m3Fnuz, Type::kE5m2Fnuz});
-    out.expect_shape({}, {p.m, p.n});
+    out.expect_shape(result);
     p.out = footprint_.write(out, fp8::kGpuAlignment);
   }
 

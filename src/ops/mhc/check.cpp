@@ -1,9 +1,8 @@
 #include "ops/mhc/check.h"
 
-#include <cmath>
-
 #include "core/status.h"
 #include "ops/common/fp8.h"
+#include "ops/mhc/options.h"
 
 namespace sennit::mhc {
 namespace {
@@ -13,28 +12,13 @@ static_assert(kMaxStreams == SENNIT_MHC_MAX_STREAMS);
 constexpr size_t kVector = 16;  // kernels move this many bytes at a time
 
 Argument reference_tensor(Op op, const sennit_mhc_args& args) {
-  const Argument rows = op == Op::kExpandPre ? Argument("new_residual", args.new_residual)
-                                             : Argument("residual", args.residual);
-  rows.expect_rank_at_least(2, "[..., streams, hidden]");
-  return rows;
+  return op == Op::kExpandPre ? Argument("new_residual", args.new_residual) : Argument("residual", args.residual);
 }
 
-float finite(const char* name, const float* given, float otherwise) {
-  const float value = given != nullptr ? *given : otherwise;
-  if (!std::isfinite(value)) fail(SENNIT_INVALID_VALUE, "{}: expected a finite number, got {}", name, value);
-  return value;
-}
-
-float epsilon(const char* name, const float* given) {
-  const float value = finite(name, given, 1e-6F);
-  if (value < 0) fail(SENNIT_INVALID_VALUE, "{}: expected at least 0, got {}", name, value);
-  return value;
-}
-
-Argument fp32(const char* name, const DLTensor* tensor, std::initializer_list<int64_t> shape) {
+Argument fp32(const char* name, const DLTensor* tensor, std::initializer_list<Size> shape) {
   const Argument argument(name, tensor);
   argument.expect_type({Type::kFloat32});
-  argument.expect_shape({}, shape);
+  argument.expect_shape({{}, shape});
   return argument;
 }
 
@@ -57,22 +41,12 @@ sennit_mhc_args read_args(const sennit_mhc_args* given) {
   return read_struct(given, "args", offsetof(sennit_mhc_args, norm_scale) + sizeof(void*));
 }
 
-void check_limits(const char* name, int64_t tokens, int64_t streams, int64_t hidden) {
-  const auto within = [name](const char* what, int64_t value, int64_t least, int64_t most) {
-    if (value >= least && value <= most) return;
-    fail(SENNIT_INVALID_VALUE, "{}: expected {} from {} to {}, got {}", name, what, least, most, value);
-  };
-  within("streams", streams, 1, SENNIT_MHC_MAX_STREAMS);
-  within("a hidden size", hidden, 1, SENNIT_MHC_MAX_HIDDEN);
-  within("tokens", tokens, 0, SENNIT_MHC_MAX_TOKENS);
-}
-
 CheckedCall::CheckedCall(Op op, const sennit_mhc_args& args, Pass pass)
     : op_(op),
       pass_(pass),
       args_(args),
       rows_(reference_tensor(op, args)),
-      leading_(rows_.shape().first(rows_.shape().size() - 2)),
+      shapes_(Shapes::of_residual(rows_.name(), rows_.sizes())),
       footprint_(rows_, rows_.elements() == 0) {
   check_presence();
   check_rows();
@@ -116,28 +90,20 @@ void CheckedCall::check_presence() const {
 }
 
 void CheckedCall::check_numbers() {
-  params_.rms_eps = epsilon("rms_eps", args_.rms_eps);
-  params_.pre_eps = epsilon("pre_eps", args_.pre_eps);
-  params_.sinkhorn_eps = epsilon("sinkhorn_eps", args_.sinkhorn_eps);
-  params_.norm_eps = epsilon("norm_eps", args_.norm_eps);
-  params_.post_scale = finite("post_scale", args_.post_scale, 2.0F);
-  params_.norm_scale = finite("norm_scale", args_.norm_scale, 1.0F);
-  params_.sinkhorn_iters = args_.sinkhorn_iters != nullptr ? *args_.sinkhorn_iters : 20;
-  if (params_.sinkhorn_iters < 1 || params_.sinkhorn_iters > SENNIT_MHC_MAX_SINKHORN_ITERS) {
-    fail(SENNIT_INVALID_VALUE, "sinkhorn_iters: expected 1 to {}, got {}", SENNIT_MHC_MAX_SINKHORN_ITERS,
-         params_.sinkhorn_iters);
-  }
+  each_option(args_, [this](const Option& option, const auto* given, auto member, Scope /*scope*/) {
+    params_.*member = option.checked(given);
+  });
 }
 
 Argument CheckedCall::activation(const char* name, const DLTensor* tensor, bool all_streams) const {
   const Argument argument(name, tensor);
   argument.expect_type({params_.type});
   if (all_streams) {
-    argument.expect_shape(leading_, {params_.streams, params_.hidden});
-  } else if (!argument.has_shape(leading_, {params_.hidden})) {
+    argument.expect_shape(shapes_.residual());
+  } else if (!argument.has_shape(shapes_.row())) {
     // Either of the two may be the wrong one, so name both.
     fail(SENNIT_INVALID_VALUE, "{}: expected shape {} to match {} {}, got {}", name,
-         dims_text(leading_, rows_.shape().last(1)), rows_.name(), dims_text(rows_.shape()),
+         shapes_.row().text(), rows_.name(), dims_text(rows_.shape()),
          dims_text(argument.shape()));
   }
   return argument;
@@ -145,12 +111,11 @@ Argument CheckedCall::activation(const char* name, const DLTensor* tensor, bool 
 
 Argument CheckedCall::mix(const char* name, const DLTensor* tensor, bool square) const {
   const Argument argument(name, tensor);
-  const int64_t n = params_.streams;
   argument.expect_type({Type::kFloat32});
   if (square) {
-    argument.expect_shape(leading_, {n, n});
-  } else if (!argument.has_shape(leading_, {n, 1})) {
-    argument.expect_shape(leading_, {n});
+    argument.expect_shape(shapes_.comb_mix());
+  } else if (!argument.has_shape({shapes_.leading, {shapes_.streams, 1}})) {
+    argument.expect_shape(shapes_.mix());
   }
   return argument;
 }
@@ -159,13 +124,9 @@ void CheckedCall::check_rows() {
   const std::initializer_list<Type> types{Type::kBFloat16, Type::kFloat16, Type::kFloat32};
   const bool has_x = op_ != Op::kPre && op_ != Op::kHead;
   params_.type = has_x ? Argument("x", args_.x).expect_type(types) : rows_.expect_type(types);
-  int64_t tokens = 1;
-  for (const int64_t size : leading_) tokens *= size;
-  const Dims last = rows_.shape().last(2);
-  check_limits(rows_.name(), tokens, last[0], last[1]);
-  params_.tokens = static_cast<int32_t>(tokens);
-  params_.streams = static_cast<int32_t>(last[0]);
-  params_.hidden = static_cast<int32_t>(last[1]);
+  params_.tokens = static_cast<int32_t>(shapes_.tokens.value());
+  params_.streams = static_cast<int32_t>(shapes_.streams.value());
+  params_.hidden = static_cast<int32_t>(shapes_.hidden.value());
 
   params_.source = !has_x ? Source::kResidual : op_ == Op::kExpandPre ? Source::kExpand : Source::kMix;
   if (has_x) params_.x = footprint_.read(activation("x", args_.x, false), kVector);
@@ -194,7 +155,7 @@ void CheckedCall::check_weights() {
   if (args_.norm_weight != nullptr) {
     const Argument weight("norm_weight", args_.norm_weight);
     params_.norm_type = weight.expect_type({params_.type, Type::kFloat32});
-    weight.expect_shape({}, {params_.hidden});
+    weight.expect_shape({{}, {shapes_.hidden}});
     params_.norm_weight = footprint_.read(weight, kVector);
   }
   if (args_.pre_mix != nullptr) {
@@ -219,7 +180,7 @@ void CheckedCall::check_y() {
   if (args_.y_fp8 == nullptr) return;
   const Argument y_fp8("y_fp8", args_.y_fp8);
   params_.fp8_type = fp8::expect_own_kind(y_fp8, {Type::kE4m3, Type::kE4m3Fnuz});
-  y_fp8.expect_shape(leading_, {params_.hidden});
+  y_fp8.expect_shape(shapes_.row());
   params_.y_fp8 = static_cast<uint8_t*>(footprint_.write(y_fp8, kVector));
   check_y_scales();
 }
@@ -234,8 +195,7 @@ void CheckedCall::check_y_scales() {
   }
   params_.quant = type == Type::kFloat32 ? Quant::kGroups128 : Quant::kGroups32;
   params_.smallest_amax = packed ? kDeepGemmSmallestAmax : kSmallestAmax;
-  const int64_t columns = ceil_div(params_.hidden, type == Type::kE8m0 ? 32 : 128);
-  scales.expect_shape(leading_, {columns});
+  scales.expect_shape(shapes_.y_scale(type == Type::kE8m0));
   params_.y_scale = scale_layout(scales, packed);
 
   if (!packed) refuse("y_shared_scale", args_.y_shared_scale, "y_scale is not int32");
@@ -247,6 +207,7 @@ void CheckedCall::check_y_scales() {
   const Argument shared("y_shared_scale", args_.y_shared_scale);
   shared.expect_type({Type::kInt32});
   const int64_t rows = shared_scale_rows(params_.tokens, params_.shared_block_m);
+  const int64_t columns = scales.shape().back();
   if (shared.shape().size() != 2 || shared.shape()[0] < rows || shared.shape()[1] != columns) {
     fail(SENNIT_INVALID_VALUE, "y_shared_scale: expected shape [at least {}, {}], got {}", rows, columns,
          dims_text(shared.shape()));

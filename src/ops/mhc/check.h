@@ -5,14 +5,12 @@
 #include "core/tensor.h"
 #include "ops/mhc/op.h"
 #include "ops/mhc/params.h"
+#include "ops/mhc/shapes.h"
 
 namespace sennit::mhc {
 
 // A caller's struct in this library's layout.
 sennit_mhc_args read_args(const sennit_mhc_args* given);
-
-// Throws unless the sizes are within the limits. `name` is the argument that they came from.
-void check_limits(const char* name, int64_t tokens, int64_t streams, int64_t hidden);
 
 // The backward pass takes a call's inputs and reads its new residual. It ignores the other outputs.
 enum class Pass : uint8_t { kForward, kBackward };
@@ -43,7 +41,7 @@ class CheckedCall {
   Pass pass_;
   const sennit_mhc_args& args_;
   Argument rows_;  // the [T, n, H] tensor that the others are judged by
-  Dims leading_;
+  Shapes shapes_;
   Footprint footprint_;
   Params params_{};
 };

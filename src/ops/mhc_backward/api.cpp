@@ -46,7 +46,7 @@ void check_wanted(const sennit_mhc_backward_args& args, const sennit_mhc_args& f
     const Argument model(name, input);
     const Argument gradient(name, tensor);
     gradient.expect_type({model.expect_type({Type::kBFloat16, Type::kFloat16, Type::kFloat32})});
-    gradient.expect_shape(model.shape(), {});
+    gradient.expect_shape(model.sizes());
     data = static_cast<T*>(call.footprint().write(gradient, alignment));
   };
   like(g.x, "grad_x", args.grad_x, forward.x);

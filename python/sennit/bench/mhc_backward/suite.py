@@ -13,7 +13,7 @@ from sennit.bench.mhc.problem import EPS, POST_SCALE, SINKHORN_ITERS, STREAMS, P
 from sennit.bench.mhc_backward import liger, training, transformer_engine
 from sennit.bench.mhc_backward.training import Gradients, Step
 from sennit.bench.report import SENNIT, Result, Row
-from sennit.mhc import _autograd as mhc_autograd
+from sennit.mhc import _ops as mhc_ops
 
 PEERS = ("transformer-engine", "liger", "compile", "eager")
 
@@ -88,7 +88,7 @@ def _backward_alone(comparison: Comparison[Step, Gradients]) -> Result:
 
         def backward(step: Step) -> Gradients:
             saved = (*step.inputs[:9], residuals[id(step)])
-            found = mhc_autograd.BACKWARD(*saved, *step.upstream, *numbers, post_pre, every_gradient)
+            found = mhc_ops.BACKWARD.op(*saved, *step.upstream, *numbers, post_pre, every_gradient)
             return {name: g for name, g in zip(training.NAMES, found, strict=True) if g is not None}
 
         return backward, None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sennit import mhc
 from sennit._runtime import calls
+from sennit._runtime import calls
 from sennit.compat.deep_gemm import mega_mhc
 from sennit.integrations._calls import naming, options, post_comb_y, usable_norm
 from sennit.mhc import _ops as mhc_ops
@@ -138,11 +139,10 @@ def mhc_mega_boundary(
         if y_fp8 is not None:
             raise ValueError("y_fp8: expected None, because moe_input is given")
         y_fp8, routed = moe_input[0], moe_input[1:]
-    sizes = mhc_ops.sizes_of_residual(residual)
-    streams, new_pre, new_post, new_comb, y = (mhc_ops.allocate(name, sizes) for name in mhc_ops.FIELDS[:5])
-    inputs = (x, residual, pre, post, comb, fn, scale, base, sizes.streams)
+    inputs = (x, residual, pre, post, comb, fn, scale, base, mhc_ops.streams_of(residual))
+    outputs = mhc_ops.POST_PRE.empty(mhc_ops.POST_PRE.results[:5], residual=residual)
+    streams, new_pre, new_post, new_comb, y = outputs
     numbers = (rms_eps, hc_eps, _POST_SCALE, hc_eps, sinkhorn_iters)
-    outputs = (streams, new_pre, new_post, new_comb, y)
     mega_mhc(*inputs, *numbers, weight, norm_eps, 1.0, *outputs, y_fp8, y_gemm_sf, *routed)
     return streams, y, (new_pre, new_post, new_comb)
 
@@ -166,8 +166,7 @@ def _symmetric_out(residual: Tensor) -> mhc.Boundary | None:
     if _KERNELS not in sys.modules or not sys.modules[_ALLOCATOR].is_symmetric_memory_enabled():
         return None
     engine = sys.modules[_KERNELS]
-    sizes = mhc_ops.sizes_of_residual(residual)
     with engine.use_symmetric_memory(engine.get_parallel().tp_group, not engine.is_allocation_symmetric()):
-        y = mhc_ops.allocate("y", sizes)
+        (y,) = mhc_ops.PRE.empty(["y"], residual=calls.expect_tensor("residual", residual))
     absent: Any = None  # the op allocates these
     return mhc.Boundary(absent, absent, absent, absent, y)

@@ -86,8 +86,8 @@ def _obstacles(stack: Any) -> Iterator[str]:
             connection = getattr(layer, name, None)
             if not _modules.is_known(connection):
                 yield f"the {name} of its {type(layer).__name__} is a {type(connection).__name__}"
-    if not 1 <= stack.config.hc_mult <= mhc_ops._MOST_STREAMS:
-        yield f"it has {stack.config.hc_mult} streams, and the most is {mhc_ops._MOST_STREAMS}"
+    if not 1 <= stack.config.hc_mult <= mhc_ops.MOST_STREAMS:
+        yield f"it has {stack.config.hc_mult} streams, and the most is {mhc_ops.MOST_STREAMS}"
     for weight in (layer.attn_hc.fn for layer in stack.layers):
         if weight.dtype not in _DTYPES:
             yield f"its hyper-connections are in {weight.dtype}"

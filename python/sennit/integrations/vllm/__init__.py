@@ -179,12 +179,13 @@ def mhc_fused_post_pre_delayed_tilelang(
 
 
 def _first_stream(residual: Tensor) -> Tensor:
-    return mhc_ops.first_stream(mhc_ops.sizes_of_residual(residual))
+    streams = mhc_ops.streams_of(residual)
+    return mhc_ops.first_stream(residual, (*residual.shape[:-2], streams))
 
 
 def _as_streams(x: Tensor, residual: Tensor) -> Tensor:
     """The mixes see only the flattened streams, so any row that splits evenly can stand for them."""
-    _, leading, streams, _ = mhc_ops.sizes_of_residual(residual)
+    streams, leading = mhc_ops.streams_of(residual), residual.shape[:-2]
     shape = calls.expect_tensor("x", x, residual.dtype).shape
     if not shape or shape[:-1] != leading or shape[-1] % streams:
         raise ValueError(f"x: expected a multiple of {streams} values for each token, got {list(shape)}")

@@ -37,10 +37,8 @@ class ThreeLaunches:
     finish_warps: int
 
     def __call__(self, inputs: Inputs) -> Boundary:
-        sizes = mhc_ops.sizes_of_residual(inputs.residual)
         quant = mhc_ops.quant_code(inputs.quant, return_y=True)
-        fields = mhc_ops.FIELDS[: 7 if inputs.quant else 5]
-        out = Boundary(*(mhc_ops.allocate(field, sizes, quant) for field in fields))
+        out = Boundary(*mhc_ops.POST_PRE.empty(mhc_ops.POST_PRE.results, residual=inputs.residual, quant=quant))
         tokens, hidden = inputs.x.shape
         triton_kernels.post[(tokens * triton.cdiv(hidden, _POST_BLOCK),)](
             inputs.x, inputs.residual, inputs.post_mix, inputs.comb_mix, out.residual, hidden, _POST_BLOCK

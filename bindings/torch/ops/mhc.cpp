@@ -1,0 +1,221 @@
+// The mHC ops, their backward pass, and the boundary that starts with an all-reduce.
+#include "declaration/declaration.h"
+#include "ops/mhc/options.h"
+#include "ops/mhc/shapes.h"
+
+namespace sennit::binding {
+namespace {
+
+using mhc::Shapes;
+
+// In the order of the backward op's `op`.
+enum class MhcOp : uint8_t { kPostPre, kPre, kExpandPre, kPost, kHead };
+constexpr std::array kForward{sennit_mhc_post_pre, sennit_mhc_pre, sennit_mhc_expand_pre, sennit_mhc_post,
+                              sennit_mhc_head};
+constexpr std::array kBackward{sennit_mhc_post_pre_backward, sennit_mhc_pre_backward,
+                               sennit_mhc_expand_pre_backward, sennit_mhc_post_backward, sennit_mhc_head_backward};
+
+// Each tensor that has a gradient.
+struct MhcInput {
+  const char* name;
+  const DLTensor* sennit_mhc_args::* member;
+  const DLTensor* sennit_mhc_backward_args::* gradient;
+  Form form;
+};
+#define SENNIT_INPUT(name, form) \
+  MhcInput { #name, &sennit_mhc_args::name, &sennit_mhc_backward_args::grad_##name, Form::form }
+constexpr std::array kInputs{
+    SENNIT_INPUT(x, kVectors),        SENNIT_INPUT(residual, kVectors),    SENNIT_INPUT(post_mix, kVectors),
+    SENNIT_INPUT(comb_mix, kVectors), SENNIT_INPUT(fn, kVectors),          SENNIT_INPUT(scale, kElements),
+    SENNIT_INPUT(base, kElements),    SENNIT_INPUT(norm_weight, kVectors), SENNIT_INPUT(pre_mix, kVectors)};
+#undef SENNIT_INPUT
+
+// If the type is refused here, the op refuses it too, and by the tensor's name.
+size_t workspace_for(decltype(sennit_mhc_workspace_size) size, DLDevice device, DLDataType type, const Shapes& shapes) {
+  size_t bytes = 0;
+  size(device, type, shapes.tokens.value(), shapes.streams.value(), shapes.hidden.value(), &bytes);
+  return bytes;
+}
+
+struct Boundary final : Call, mhc::Args {
+  enum : int64_t { kNoQuant, kQuant1x128, kQuant1x32 };
+
+  MhcOp op{};
+  bool reduces = false;  // x is first summed over the ranks of `comm`
+  int64_t comm = 0;
+  int64_t quant = kNoQuant;
+  bool return_y = true;
+
+  void make_outputs(Outputs& outputs) override {
+    if (quant < kNoQuant || quant > kQuant1x32) {
+      fail(SENNIT_INVALID_VALUE, "quant: expected 0 (none), 1 (1x128) or 2 (1x32), got {}", quant);
+    }
+    if (!return_y && quant == kNoQuant) {
+      fail(SENNIT_INVALID_VALUE, "return_y: expected True, because there is no quant");
+    }
+    const Shapes shapes = op == MhcOp::kExpandPre
+                              ? Shapes::of_expanded(outputs.sizes("x", x), outputs.sizes("fn", fn))
+                              : Shapes::of_residual("residual", outputs.sizes("residual", residual));
+    if (op != MhcOp::kPre && op != MhcOp::kHead) outputs.make(new_residual, {type(), shapes.residual()});
+    if (op == MhcOp::kPost) return;
+    if (return_y) outputs.make(y, {type(), shapes.row()});
+    if (op == MhcOp::kHead) return;
+    outputs.make(new_pre_mix, {kFloat32, shapes.mix()});
+    outputs.make(new_post_mix, {kFloat32, shapes.mix()});
+    outputs.make(new_comb_mix, {kFloat32, shapes.comb_mix()});
+    if (quant == kNoQuant) return;
+    outputs.make(y_fp8, {outputs.e4m3(), shapes.row()});
+    outputs.make(y_scale, quant == kQuant1x32 ? Output{kE8m0, shapes.y_scale(true)}
+                                              : Output{kFloat32, shapes.y_scale(false), kScalePadding});
+  }
+
+  void prepare(Context& context) override {
+    stream = context.stream();
+    if (op == MhcOp::kPost) return;
+    const bool expands = op == MhcOp::kExpandPre;
+    const DLTensor& rows = *(expands ? new_residual : residual);
+    const Shapes shapes = Shapes::of_residual(expands ? "new_residual" : "residual", shape_of(rows));
+    context.attach_workspace(*this, workspace_for(sennit_mhc_workspace_size, rows.device, type(), shapes));
+    if (y_shared_scale != nullptr && shared_block_m != nullptr && *shared_block_m > 0) {
+      widen_shared_scale(context, shapes.tokens.value());
+    }
+  }
+
+  sennit_status run() override {
+    return reduces ? sennit_comm_post_pre(comm, this) : kForward.at(static_cast<size_t>(op))(this);
+  }
+
+  [[nodiscard]] DLDataType type() const { return (x != nullptr ? x : residual)->dtype; }
+
+  // DeepGEMM's callers pass the shared expert's scales as a [T, H / 128] view of a taller buffer. It is
+  // widened here and not in Python, since only here is the storage of a compiled graph's tensor known.
+  void widen_shared_scale(Context& context, int64_t tokens) const {
+    constexpr int64_t kTile = 128;  // the scales are permuted within this many rows
+    const int64_t block = *shared_block_m;
+    const int64_t rows = ceil_div(tokens, block) * round_up(block, kTile);
+    const DLTensor& view = *y_shared_scale;
+    if (view.ndim != 2 || view.shape[0] != tokens || tokens == rows) return;
+    if (view.strides[0] != 1 || view.strides[1] < rows) {
+      fail(SENNIT_INVALID_VALUE, "y_shared_scale: expected strides [1, at least {}], got [{}]", rows,
+           fmt::join(strides_of(view), ", "));
+    }
+    context.resize(y_shared_scale, std::array{rows, view.shape[1]});
+  }
+};
+
+void declare_boundary(const char* name, MhcOp kind, bool reduces = false) {
+  Declare<Boundary> op(name);
+  Boundary& call = op.call;
+  call.op = kind;
+  call.reduces = reduces;
+  op.declaration.has_shims = !reduces;  // a package has no way to hold a communicator
+  const bool mixes = kind == MhcOp::kPostPre || kind == MhcOp::kPost;
+  const bool has_x = mixes || kind == MhcOp::kExpandPre;
+
+  if (has_x) op.input("x", call.x);
+  if (kind != MhcOp::kExpandPre) op.input("residual", call.residual);
+  if (mixes) {
+    op.input("post_mix", call.post_mix);
+    op.input("comb_mix", call.comb_mix);
+  }
+  if (kind == MhcOp::kPost) {
+    op.output("new_residual", call.new_residual);
+    return;
+  }
+
+  op.input("fn", call.fn);
+  op.input("scale", call.scale, Form::kElements);
+  op.input("base", call.base, Form::kElements);
+  op.input("norm_weight", call.norm_weight).optional();
+  op.input("pre_mix", call.pre_mix).optional();
+  mhc::each_option(call, [&](const Option& option, auto& member, auto /*checked*/, mhc::Scope scope) {
+    if (kind != MhcOp::kHead || scope == mhc::Scope::kEveryMix) op.option(option, member);
+  });
+  if (kind == MhcOp::kHead) {
+    op.output("y", call.y);
+    return;
+  }
+
+  if (reduces) op.input("comm", call.comm);
+  op.selector("quant", call.quant);  // in the `_out` form, as in C, the type of y_scale selects the cast
+  op.selector("return_y", call.return_y);
+  if (has_x) op.output("new_residual", call.new_residual);
+  op.declaration.first_alias = has_x ? 'a' : 'b';
+  op.output("new_pre_mix", call.new_pre_mix).optional().always_returned();
+  op.output("new_post_mix", call.new_post_mix);
+  op.output("new_comb_mix", call.new_comb_mix);
+  op.output("y", call.y).optional();
+  op.output("y_fp8", call.y_fp8).optional();
+  op.output("y_scale", call.y_scale, Form::kMatrix).optional();
+  if (kind != MhcOp::kPostPre) return;
+  op.output("y_shared_scale", call.y_shared_scale, Form::kMatrix).optional().only_in_out_form();
+  op.input("shared_block_m", call.shared_block_m).optional().only_in_out_form();
+}
+
+// The one op behind the gradients of all five. Autograd calls it.
+struct Backward final : Call, mhc::BackwardArgs {
+  mhc::Args forward_call;
+  int64_t op = 0;      // an MhcOp
+  int64_t wanted = 0;  // bit i asks for the gradient of the i-th input, which is the i-th result
+
+  void make_outputs(Outputs& outputs) override {
+    if (op < 0 || op >= std::ssize(kBackward)) fail(SENNIT_INVALID_VALUE, "op: expected 0 to 4, got {}", op);
+    const Size tokens = Shapes::of_residual(rows_name(), outputs.sizes(rows_name(), rows())).tokens;
+    const bool is_empty = tokens.is_known() && tokens == 0;  // then C writes nothing, and the gradients are 0
+    for (size_t i = 0; const MhcInput& input : kInputs) {
+      const DLTensor* tensor = forward_call.*input.member;
+      if ((wanted >> i++ & 1) == 0 || tensor == nullptr) continue;
+      outputs.make(this->*input.gradient,
+                   {.type = tensor->dtype, .shape = outputs.sizes(input.name, tensor), .zeroed = is_empty});
+    }
+  }
+
+  void prepare(Context& context) override {
+    stream = context.stream();
+    forward = &forward_call;
+    const Shapes shapes = Shapes::of_residual(rows_name(), shape_of(*rows()));
+    context.attach_workspace(*this, workspace_for(sennit_mhc_backward_workspace_size, rows()->device, rows()->dtype, shapes));
+  }
+
+  sennit_status run() override { return kBackward.at(op)(this); }
+
+  [[nodiscard]] bool expands() const { return op == static_cast<int64_t>(MhcOp::kExpandPre); }
+  [[nodiscard]] const char* rows_name() const { return expands() ? "new_residual" : "residual"; }
+  [[nodiscard]] const DLTensor* rows() const {
+    return expands() ? forward_call.new_residual : forward_call.residual;
+  }
+};
+
+void declare_backward() {
+  Declare<Backward> op("sennit_mhc_backward", Forms::kFunctional);
+  Backward& call = op.call;
+  op.declaration.has_shims = false;  // a package only runs forward
+  for (const MhcInput& input : kInputs) {
+    op.input(input.name, call.forward_call.*input.member, input.form).optional();
+  }
+  op.input("new_residual", call.forward_call.new_residual).optional();
+  op.input("grad_new_residual", call.grad_new_residual).optional();
+  op.input("grad_new_pre_mix", call.grad_new_pre_mix).optional();
+  op.input("grad_new_post_mix", call.grad_new_post_mix).optional();
+  op.input("grad_new_comb_mix", call.grad_new_comb_mix).optional();
+  op.input("grad_y", call.grad_y).optional();
+  mhc::each_option(call.forward_call, [&](const Option& option, auto& member, auto...) { op.option(option, member); });
+  op.selector("op", call.op);
+  op.selector("wanted", call.wanted);
+  for (const MhcInput& input : kInputs) {
+    op.output(fmt::format("grad_{}", input.name), call.*input.gradient, input.form).optional();
+  }
+}
+
+SENNIT_DECLARES void declare_mhc() {
+  declare_boundary("sennit_mhc_post_pre", MhcOp::kPostPre);
+  declare_boundary("sennit_mhc_pre", MhcOp::kPre);
+  declare_boundary("sennit_mhc_expand_pre", MhcOp::kExpandPre);
+  declare_boundary("sennit_mhc_post", MhcOp::kPost);
+  declare_boundary("sennit_mhc_head", MhcOp::kHead);
+  declare_boundary("sennit_comm_post_pre", MhcOp::kPostPre, true);
+  declare_backward();
+}
+
+}  // namespace
+}  // namespace sennit::binding

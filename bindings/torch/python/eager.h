@@ -1,0 +1,19 @@
+// The eager fast path. PyTorch's dispatcher costs several times what a launch does, and a plain eager call
+// needs nothing of it. This serves only such calls. It declines every other, wrong ones included, with
+// nothing written, and Python then calls the op.
+#pragma once
+
+#include "declaration/signature.h"
+#include "python/object.h"
+
+namespace sennit::binding::python {
+
+// Takes the parts of PyTorch that a call uses, from a dict that _runtime/ops.py makes. Until then, every call
+// is declined.
+void configure_eager(PyObject* parts);
+
+// `values` is a tuple of a functional op's arguments but its options, and `options` a tuple of those.
+// Returns what the op would, or None.
+Ref call_eagerly(const Signature& signature, PyObject* values, PyObject* options);
+
+}  // namespace sennit::binding::python

@@ -1,0 +1,6 @@
+"""bindings/torch/python/module.cpp"""
+
+from typing import Any
+
+def signatures() -> tuple[tuple[Any, ...], ...]: ...
+def configure_eager(parts: dict[str, object], /) -> None: ...

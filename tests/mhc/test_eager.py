@@ -1,0 +1,143 @@
+"""Plain eager calls bypass the dispatcher. Nothing that depends on it may notice."""
+
+import gc
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sennit._runtime import calls
+
+from .cases import BOUNDARY_OPS, DISTINCT_NUMBERS, OPS, each_dtype, each_form, each_tier, make_case
+from .checks import assert_same_bits
+
+
+@pytest.fixture
+def dispatched(monkeypatch):
+    """The ops that Python has called."""
+    called, call = [], calls.call
+    monkeypatch.setattr(calls, "call", lambda op, *rest: (called.append(op), call(op, *rest))[1])
+    return called
+
+
+class Dispatches(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+class Functions(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def layouts(result):
+    return [
+        None if t is None else (t.stride(), t.untyped_storage().nbytes(), t.is_inference()) for t in result
+    ]
+
+
+@each_tier
+@each_form
+@each_dtype
+@pytest.mark.parametrize("op", OPS)
+def test_a_plain_call_gives_the_ops_results_without_it(device, dispatched, op, dtype, shifted, hidden):
+    case = make_case(device, 5, hidden, dtype=dtype, shifted=shifted, numbers=DISTINCT_NUMBERS)
+    casts = [{"quant": "1x128"}, {"quant": "1x32", "return_y": False}] if op in BOUNDARY_OPS else []
+    for options in [{}, *casts]:
+        direct = case.run(op, **options)
+        assert not dispatched
+        with Dispatches():
+            expected = case.run(op, **options)
+        assert dispatched.pop()
+        assert_same_bits(direct, expected)
+        assert layouts(direct) == layouts(expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters_need_the_op_only_for_a_gradient(device, dispatched, mode):
+    case = make_case(device, 3, 256)
+    case = case.but(fn=torch.nn.Parameter(case.fn))
+    with mode():
+        assert case.run().y.is_inference() == (mode is torch.inference_mode)
+    assert not dispatched
+    assert case.run().y.requires_grad
+
+
+@pytest.mark.parametrize("watcher", [Dispatches, Functions, torch.autograd.profiler.profile])
+def test_whatever_watches_ops_sees_the_op(dispatched, watcher):
+    case = make_case("cpu", 3, 256)
+    with watcher():
+        case.run()
+    assert len(dispatched) == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
+def test_a_trace_records_the_op():
+    case = make_case("cpu", 3, 256)
+    traced = torch.jit.trace(lambda x: case.but(x=x).run("post").residual, case.x)
+    assert torch.equal(traced(-case.x), case.but(x=-case.x).run("post").residual)
+
+
+def test_a_functionalized_view_is_not_read_as_memory():
+    case = make_case("cpu", 3, 256)
+    wider = torch.cat([case.x, case.x])
+    result = torch.func.functionalize(lambda x: case.but(x=x[3:]).run("post").residual)(wider)
+    assert torch.equal(result, case.run("post").residual)
+
+
+def test_a_subclass_takes_the_op(device, dispatched):
+    case = make_case(device, 3, 256)
+    assert torch.equal(case.but(x=case.x.as_subclass(Subclass)).run().y, case.run().y)
+    assert len(dispatched) == 1
+
+
+@pytest.mark.parametrize("op", ["post_pre", "head"])
+def test_a_view_that_negates_its_memory(device, op):
+    case = make_case(device, 3, 256)
+    scale = case.arguments(op)["scale"]
+    assert_same_bits(case.run(op, scale=torch.complex(scale, -scale).conj().imag), case.run(op))
+    assert_same_bits(case.run(op, residual=torch._neg_view(-case.residual)), case.run(op))
+
+
+def test_no_reference_is_kept_or_lost(device):
+    case = make_case(device, 3, 256)
+    held = (case.x, case.fn, torch.Tensor)
+
+    def served_and_declined():
+        result = case.run(quant="1x32")
+        with pytest.raises(ValueError, match="fn"):
+            case.run(fn=case.fn[1:])
+        return [weakref.ref(tensor) for tensor in result]
+
+    served_and_declined()
+    gc.collect()
+    before = list(map(sys.getrefcount, held))
+    outputs = [output for _ in range(20) for output in served_and_declined()]
+    gc.collect()
+    assert list(map(sys.getrefcount, held)) == before
+    assert not any(output() is not None for output in outputs)
+
+
+def test_a_pytorch_that_lacks_a_private_part_is_named_and_takes_the_op():
+    program = """
+import torch
+del torch._C._dynamo.guards._empty_strided_cuda
+from sennit import mhc
+from sennit._runtime import calls
+called, call = [], calls.call
+calls.call = lambda op, *rest: (called.append(op), call(op, *rest))[1]
+print(mhc.post(torch.ones(1, 8), torch.ones(1, 1, 8), torch.ones(1, 1), torch.ones(1, 1, 1)).sum().item(), len(called))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["16.0", "1"]
+    assert "eager fast path does not work with PyTorch" in done.stderr
+    assert "_empty_strided_cuda" in done.stderr
