@@ -81,22 +81,6 @@ SENNIT_DEVICE void barrier_wait(uint64_t& barrier, uint32_t parity) {
   }
 }
 
-// A position in a ring of buffers that barriers guard.
-template <int kSize>
-struct RingCursor {
-  uint32_t index = 0;
-  uint32_t parity = 0;
-
-  SENNIT_DEVICE void advance() {
-    if (++index == kSize) index = 0, parity ^= 1;
-  }
-
-  SENNIT_DEVICE void advance(uint32_t count) {
-    parity ^= (index + count) / kSize % 2;
-    index = (index + count) % kSize;
-  }
-};
-
 SENNIT_DEVICE void copy_word_async(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");

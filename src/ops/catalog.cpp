@@ -1,6 +1,6 @@
 #include "ops/catalog.h"
 
-#include <map>
+#include <algorithm>
 
 #include "core/status.h"
 
@@ -16,17 +16,20 @@ Listing::Listing() noexcept : previous_(std::exchange(last_listing, this)) {}
 const pack::Catalog& catalog() {
   // Never destroyed: another thread may launch while the process exits.
   static const pack::Catalog* const ops = [] {
-    std::map<std::string, std::pair<const Listing*, pack::OpSpec>> by_name;  // not in the linker's order
+    std::vector<std::pair<const Listing*, pack::OpSpec>> listed;
     for (const Listing* listing = last_listing; listing != nullptr; listing = listing->previous_) {
-      pack::OpSpec spec = listing->describe();
-      const std::string name = spec.name;
-      if (!by_name.try_emplace(name, listing, std::move(spec)).second)
-        fail(SENNIT_INTERNAL_ERROR, "two ops are named {}", name);
+      listed.emplace_back(listing, listing->describe());
     }
+    std::ranges::sort(listed, {}, [](const auto& op) {  // not in the linker's order
+      const std::string_view name = op.second.name;
+      return std::tuple(name.substr(0, name.find('.')), !op.second.is_main, name);
+    });
     auto* all = new pack::Catalog;
-    for (auto& [name, op] : by_name) {
-      op.first->index_ = all->size();
-      all->push_back(std::move(op.second));
+    for (auto& [listing, spec] : listed) {
+      if (std::ranges::count(*all, spec.name, &pack::OpSpec::name) > 0)
+        fail(SENNIT_INTERNAL_ERROR, "two ops are named {}", spec.name);
+      listing->index_ = all->size();
+      all->push_back(std::move(spec));
     }
     return all;
   }();

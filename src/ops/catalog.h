@@ -11,7 +11,7 @@ namespace sennit {
 // The values of a `dtype` dimension, in the order of Type.
 inline constexpr std::array kTypeLabels{"bf16", "fp16", "fp32"};
 
-// By the ops' names.
+// By the ops' names, with the main one of each prefix first.
 const pack::Catalog& catalog();
 
 // What most ops give a launch function.

@@ -21,7 +21,7 @@ struct Dimension {
 };
 
 struct KernelSpec {
-  std::string name;                     // its entry point, and its name in tables
+  std::string name;                     // in tables, and of its entry point
   std::string source;                   // relative to src/
   std::vector<std::string> defines{};   // kernels with one source and these alike share an object
   std::vector<std::string> features{};  // what it needs of a target; "mfma|wmma" is met by either
@@ -36,6 +36,10 @@ struct KernelSpec {
   // tuned row picks this kernel.
   std::function<bool(const Shape& shape, int sm_count)> suits{};
   std::string rule{};  // `suits` in words
+
+  std::string same_code_as{};  // another kernel, from which only its launch function sets it apart
+
+  [[nodiscard]] const std::string& entry_point() const { return same_code_as.empty() ? name : same_code_as; }
 };
 
 // `suits`, for a kernel that the heuristic takes wherever it can.
@@ -47,6 +51,7 @@ struct OpSpec {
   std::vector<KernelSpec> kernels{};  // the heuristic's favourite first
   std::vector<Shape> probes{};        // one legal shape from each class that `accepts` and `suits` tell apart
   std::vector<std::string> layout_headers{};  // relative to src/: where its kernels' arguments are laid out
+  bool is_main = false;  // the op that "mhc" alone names. With none, it is the first by name.
 };
 
 using Catalog = std::vector<OpSpec>;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 
 #include "core/status.h"
 
@@ -104,6 +105,11 @@ std::vector<fs::path> list_files_below(const fs::path& folder) {
     return fs::is_directory(path, ignored);
   });
   return paths;
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the library never sets any
+  return value == nullptr ? "" : value;
 }
 
 }  // namespace sennit::pack

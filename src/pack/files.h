@@ -53,4 +53,6 @@ void make_folder(const fs::path& folder);
 std::vector<fs::path> list_folder(const fs::path& folder);
 std::vector<fs::path> list_files_below(const fs::path& folder);
 
+std::string environment(const char* name);  // empty if it is not set
+
 }  // namespace sennit::pack

@@ -229,8 +229,8 @@ def nothing(*_):
 @pytest.mark.parametrize(
     ("scenario", "removal"),
     [
-        (a_late_gradient_enters, without_wait("wait_for_home", "take")),
-        (a_late_gradient_leaves, without_wait("give_back")),
+        (a_late_gradient_enters, without_wait("wait_for_home", "to_partition")),
+        (a_late_gradient_leaves, without_wait("to_home")),
         (a_second_output_is_used_on_another_stream, without_wait("wait_for_home", "_enter")),
         (a_weight_is_shared_with_another_stream, without_wait("__torch_dispatch__")),
         (an_accumulator_belongs_to_another_stream, without_wait("_enter_accumulator")),

@@ -250,9 +250,9 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
-def has_owner_in_cpp(tensor: Any) -> bool:
-    """Whether anything holds it but its Python object."""
-    return bool(tensor._use_count() > 1)
+def owners_in_cpp(tensor: Any) -> int:
+    """What holds it, beside its Python object."""
+    return int(tensor._use_count()) - 1
 
 
 @functools.cache

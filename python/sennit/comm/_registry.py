@@ -118,11 +118,10 @@ def _alone_in_its_memory(tensor: Tensor) -> bool:
     A storage that came from elsewhere, or that NumPy has seen, cannot be resized. An export by DLPack shows
     only as one more owner of a tensor or of the storage, so any other owner counts.
     """
-    own: Any = tensor
-    storage, base = own.untyped_storage(), torch_private.view_base(own)
-    if not storage.resizable() or own.is_pinned() or own._use_count() > 1:
+    storage, base = tensor.untyped_storage(), torch_private.view_base(tensor)
+    if not storage.resizable() or tensor.is_pinned() or torch_private.owners_in_cpp(tensor) > 0:
         return False
-    if base is not None and base._use_count() > 2:  # the view, and Python
+    if base is not None and torch_private.owners_in_cpp(base) > 1:  # the view
         return False
     return torch_private.storage_use_count(storage) <= (2 if base is None else 3)  # those, and `storage`
 

@@ -205,7 +205,7 @@ def _references(reference: weakref.ref[Tensor]) -> int:
     tensor = reference()
     if tensor is None:
         return 0
-    return sys.getrefcount(tensor) if torch_private.has_owner_in_cpp(tensor) else sys.maxsize
+    return sys.getrefcount(tensor) if torch_private.owners_in_cpp(tensor) > 0 else sys.maxsize
 
 
 @functools.cache

@@ -82,6 +82,7 @@ Description<ExchangeCall> describe_all_reduce() {
   pair.rule = "at most 2 ranks";
 
   Description<ExchangeCall> op{plain_spec("comm.all_reduce")};
+  op.spec.is_main = true;
   op.add(push_one_shot("comm_all_reduce_push_one_shot", /*scatters=*/false), by(Algorithm::kPushOneShot));
   op.add(two_shot, by(Algorithm::kPushTwoShot));
   op.add(pair, by(Algorithm::kPullOneShot));

@@ -19,13 +19,13 @@ enum Column : size_t { kType, kStreams, kHidden, kTokens };
 KernelSpec sm90_boundary(const char* source, int stages) {
   return {.name = fmt::format("mhc_sm90_{}_s{}", source, stages),
           .source = "ops/mhc/sm90/boundary.cu",
-          .defines = {fmt::format("SENNIT_STAGES={}", stages)},
           .features = {"cp_async", "mma_bf16", "fp8_convert", "pdl", "tma", "setmaxnreg"},
           .targets = {"sm_90a"},
           .order = "slices",
           .threads = sm90::kThreads,
           .shared_bytes = sm90::kMaxSharedBytes,
-          .accepts = is_tuned_shape};
+          .accepts = is_tuned_shape,
+          .same_code_as = stages == 3 ? "" : fmt::format("mhc_sm90_{}_s3", source)};
 }
 
 void add_sm90(Op op, Description<BoundaryCall>& description) {
@@ -115,6 +115,7 @@ pack::OpSpec boundary_spec(const char* name) {
 Description<BoundaryCall> describe(Op op) {
   constexpr std::array kNames{"mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.post", "mhc.head"};
   Description<BoundaryCall> description{boundary_spec(kNames.at(static_cast<size_t>(op)))};
+  description.spec.is_main = op == Op::kPostPre;
   add_sm90(op, description);
   for (const Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
     for (const bool usual : {true, false}) description.add(portable_kernel(type, usual), portable::launch);

@@ -62,6 +62,7 @@ KernelSpec sm90_kernel(const char* name, unsigned shared_bytes) {
 
 Description<StageCall> describe_sums() {
   Description<StageCall> op{spec_named("mhc_backward.sums")};
+  op.spec.is_main = true;
   op.add(sm90_kernel("mhc_backward_sm90_sums", sizeof(SumsShared)), launch_sm90_sums);
   add_portable(op, "mhc_backward_portable_sums", kThreads, launch_portable_sums);
   return op;

@@ -79,7 +79,7 @@ PackedObject describe(const Compilation& compilation) {
       fmt::format("{}/{}-{}-{:.16}{}", kObjectsFolder, target.name, fs::path(job.source).stem().string(),
                   object.sha256, object_extension(target.elf.vendor));
   for (const PlannedKernel& kernel : job.kernels)
-    object.kernels[kernel.spec->name] = parse_features(kernel.spec->features) & target.features;
+    object.kernels[kernel.spec->entry_point()] = parse_features(kernel.spec->features) & target.features;
   return object;
 }
 

@@ -87,9 +87,4 @@ std::optional<fs::path> find_program(const fs::path& name) {
   return std::nullopt;
 }
 
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the library never sets any
-  return value == nullptr ? "" : value;
-}
-
 }  // namespace sennit::pack

@@ -27,6 +27,4 @@ std::string for_shell(std::span<const std::string> words);
 // Looks a bare name up in PATH. The result is absolute.
 std::optional<fs::path> find_program(const fs::path& name);
 
-std::string environment(const char* name);  // empty if it is not set
-
 }  // namespace sennit::pack

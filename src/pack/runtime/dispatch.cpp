@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "pack/build/process.h"
 #include "pack/runtime/dispatcher.h"
 
 namespace sennit::pack {

@@ -5,7 +5,6 @@
 #include <climits>
 
 #include "core/status.h"
-#include "pack/build/process.h"
 #include "pack/object/code_object.h"
 #include "pack/release.h"
 #include "pack/runtime/layout.h"
@@ -52,7 +51,7 @@ Route make_route(const Installation& installation, size_t op, const Pack& pack, 
   std::vector<std::string> absent;
   for (const KernelSpec& kernel : spec.kernels) {
     const auto object = std::ranges::find_if(
-        target.objects, [&](const PackedObject& o) { return o.kernels.contains(kernel.name); });
+        target.objects, [&](const PackedObject& o) { return o.kernels.contains(kernel.entry_point()); });
     std::string reason = why_not_built(kernel, *target.id.target);
     if (reason.empty() && object == target.objects.end()) reason = "is not in the pack";
     if (reason.empty() && int64_t{kernel.shared_bytes} > max_shared_bytes) {

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <set>
+
 #include "core/status.h"
 #include "pack/sha256.h"
 #include "pack/text.h"
@@ -12,18 +14,19 @@ namespace {
 // As cmake/HeaderHashes.cmake takes it.
 std::string hash_of_code(std::string_view header) {
   std::string code;
-  for (const std::string_view line : split(header, '\n')) code += line.substr(0, line.find("//"));
+  for (const std::string_view line : split(header, '\n'))
+    code += line.substr(0, std::min(line.find("//"), line.find("#include")));
   std::erase_if(code, [](char c) { return c == ' ' || c == '\t' || c == '\r'; });
   return sha256(code);
 }
 
 template <class HashHeader>
 std::string layout(const OpSpec& op, HashHeader hash_header) {
-  std::string text;
-  for (const std::string& header : op.layout_headers)
-    text += fmt::format("{} {}\n", header, hash_header(header));
+  std::set<std::string> hashes;
+  for (const std::string& header : op.layout_headers) hashes.emplace(hash_header(header));
+  std::string text = fmt::format("{}\n", fmt::join(hashes, " "));
   for (const KernelSpec& kernel : op.kernels) {
-    text += fmt::format("{} {} {} {}\n", kernel.name, kernel.threads, kernel.shared_bytes,
+    text += fmt::format("{} {} {} {}\n", kernel.entry_point(), kernel.threads, kernel.shared_bytes,
                         fmt::join(kernel.defines, " "));
   }
   return sha256(text);

@@ -1,5 +1,5 @@
 // A hash of what an op's launcher and its kernels must agree on: the headers that lay out their arguments,
-// less their comments and white space, and each kernel's defines and block shape.
+// less their comments, white space, includes and paths, and each kernel's defines and block shape.
 #pragma once
 
 #include <span>

@@ -11,8 +11,8 @@ device::Module LoadedCode::module(device::Device& device, const std::string& sha
 
 device::Kernel LoadedCode::kernel(device::Device& device, device::Module module, const KernelSpec& spec) {
   const std::lock_guard lock(mutex_);
-  device::Kernel& kernel = kernels_[{module, spec.name, spec.shared_bytes}];
-  if (kernel == nullptr) kernel = device.kernel(module, spec.name, spec.shared_bytes);
+  device::Kernel& kernel = kernels_[{module, spec.entry_point(), spec.shared_bytes}];
+  if (kernel == nullptr) kernel = device.kernel(module, spec.entry_point(), spec.shared_bytes);
   return kernel;
 }
 

@@ -24,7 +24,7 @@ class Handshake {
   SENNIT_DEVICE void verify() {
     theirs_ = ours();
     bool waiting = has_peer();
-    Patience patience;
+    PeerWait wait;
     while (link_.healthy()) {
       if (waiting) {
         const Packet packet = Link::peek(link_.inbox().headers[peer_][part_]);
@@ -33,7 +33,7 @@ class Handshake {
       }
       const uint32_t missing = gpu::lanes_or(waiting ? 1U << peer_ : 0);
       if (missing == 0) return compare();
-      link_.require(gpu::lanes_all(patience.lasts(c_, Stage::kHeader, missing)));
+      link_.require(gpu::lanes_all(wait.keep_waiting({c_, Stage::kHeader, missing})));
     }
   }
 

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "gpu/peer.cuh"
+#include "gpu/wait.cuh"
 #include "ops/comm/params.h"
 
 namespace sennit::comm {
 
 using Payload = gpu::Vector<uint32_t, 2>;
 
-// A rank that waits at a later stage may be waiting for one that is itself kept waiting. It has a little
-// more patience, so that the rank at fault is named first.
+// A rank that waits at a later stage may be waiting for one that is itself kept waiting. It waits a
+// little longer, so that the rank at fault is named first.
 enum class Stage : uint32_t { kHeader, kFirstShot, kSecondShot };
 
 SENNIT_DEVICE uint32_t& fault_cell(const Channel& c) { return c.windows[c.rank]->fault; }
@@ -29,25 +30,23 @@ SENNIT_DEVICE void report_fault(const Channel& c) {
   if (word != 0 && fault_of(word) != Fault::kMismatch) gpu::store_system(c.report->fault, word);
 }
 
-// Bounds one wait. A prompt peer costs it no more than a count.
-class Patience {
- public:
-  // False once the communicator has failed, or the time is up and `missing` have been blamed.
-  SENNIT_DEVICE bool lasts(const Channel& c, Stage stage, uint32_t missing) {
-    constexpr uint32_t kPollsPerLook = 64;
-    if (++polls_ % kPollsPerLook != 0) return true;
-    if (gpu::load_system(fault_cell(c)) != 0) return false;
-    const uint64_t now = gpu::nanoseconds();
-    if (deadline_ == 0) deadline_ = now + c.timeout_ns + c.timeout_ns / 16 * static_cast<uint32_t>(stage);
-    if (now < deadline_) return true;
-    raise_fault(c, Fault::kTimeout, missing);
-    return false;
-  }
+// A wait for the ranks in `missing` ends once the communicator has failed, or the time is up and they have
+// been blamed.
+struct PeerLimit : gpu::WaitLimit {
+  using Timer = gpu::Deadline;
 
- private:
-  uint32_t polls_ = 0;
-  uint64_t deadline_ = 0;
+  const Channel& c;
+  Stage stage;
+  uint32_t missing;
+
+  SENNIT_DEVICE PeerLimit(const Channel& c, Stage stage, uint32_t missing) : c(c), stage(stage), missing(missing) {}
+
+  SENNIT_DEVICE bool cancelled() const { return gpu::load_system(fault_cell(c)) != 0; }
+  SENNIT_DEVICE uint64_t deadline(uint64_t now) const { return now + c.timeout_ns + c.timeout_ns / 16 * static_cast<uint32_t>(stage); }
+  SENNIT_DEVICE void report() const { raise_fault(c, Fault::kTimeout, missing); }
 };
+
+using PeerWait = gpu::BoundedWait<PeerLimit>;
 
 // Once a wait has failed, a thread's link is broken: its later waits end at once, and it sends no more.
 class Link {
@@ -89,10 +88,10 @@ class Link {
 
   // `seen` is an earlier peek at the same place.
   SENNIT_DEVICE Payload receive(const Packet& at, Packet seen, Stage stage, int sender) {
-    Patience patience;
+    PeerWait wait;
     while (healthy_ && !arrived(seen)) {
       seen = peek(at);
-      require(patience.lasts(channel_, stage, 1U << sender));
+      require(wait.keep_waiting({channel_, stage, 1U << sender}));
     }
     return open(seen);
   }
@@ -106,7 +105,7 @@ class Link {
     for (int base = 0; base < world(); base += kBatch) {
       Packet packets[kBatch] = {};
       uint32_t missing = (((1U << world()) - 1) & ~(1U << rank())) >> base & ((1U << kBatch) - 1);
-      Patience patience;
+      PeerWait wait;
       while (healthy_ && missing != 0) {
         SENNIT_UNROLL
         for (int i = 0; i < kBatch; ++i) {
@@ -114,7 +113,7 @@ class Link {
         }
         SENNIT_UNROLL
         for (int i = 0; i < kBatch; ++i) missing &= ~(uint32_t{arrived(packets[i])} << i);
-        if (missing != 0) require(patience.lasts(channel_, Stage::kFirstShot, missing << base));
+        if (missing != 0) require(wait.keep_waiting({channel_, Stage::kFirstShot, missing << base}));
       }
       SENNIT_UNROLL
       for (int i = 0; i < kBatch; ++i) {

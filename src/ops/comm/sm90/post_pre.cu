@@ -172,13 +172,13 @@ class ReducedInput {
     SENNIT_UNROLL
     for (int i = 0; i < 2; ++i)
       seen[i] = requested_ == element ? notes_.requested[i][threadIdx.x] : Link::peek(at[i * kLanes]);
-    Patience patience;
+    PeerWait wait;
     while (own.healthy() && !(own.arrived(seen[0]) && own.arrived(seen[1]))) {
       const uint32_t late = first_packet(element) + (own.arrived(seen[0]) ? kLanes : 0);
       const int sender = kTwoShot ? TwoShot(own, p_.owners).owner(late) : peer();
       SENNIT_UNROLL
       for (int i = 0; i < 2; ++i) seen[i] = Link::peek(at[i * kLanes]);
-      own.require(patience.lasts(p_.channel, Stage::kSecondShot, 1U << sender));
+      own.require(wait.keep_waiting({p_.channel, Stage::kSecondShot, 1U << sender}));
     }
     healthy_ = own.healthy();
     const Words x = bits_as<Words>(gpu::Vector<Payload, 2>{Link::open(seen[0]), Link::open(seen[1])});

@@ -2,6 +2,7 @@
 // its rows of a in registers, and takes its columns of b past them, 16 at a time.
 #pragma once
 
+#include "gpu/tile_scheduler.cuh"
 #include "ops/gemm/portable/stages.cuh"
 
 namespace sennit::gemm::portable {
@@ -13,13 +14,10 @@ struct Corner {
 };
 
 SENNIT_DEVICE Corner corner_of_block(const ProductParams& p) {
-  constexpr uint32_t kBand = 16;  // the rows of tiles that run side by side, so that their operands fit in L2
-  const uint32_t band_tiles = kBand * ceil_div(p.n, kLargeSide);
-  const uint32_t first = blockIdx.x / band_tiles * kBand;
-  const uint32_t height = min(kBand, ceil_div(p.m, kLargeSide) - first);
-  const uint32_t index = blockIdx.x % band_tiles;
-  return {static_cast<int>(first + index % height) * kLargeSide,
-          static_cast<int>(index / height) * kLargeSide};
+  constexpr uint32_t kBand = 16;
+  const auto [row, column] =
+      gpu::place_in_bands(blockIdx.x, ceil_div(p.m, kLargeSide), ceil_div(p.n, kLargeSide), kBand);
+  return {static_cast<int>(row) * kLargeSide, static_cast<int>(column) * kLargeSide};
 }
 
 // A warp's share of the tile. With kInPlace the matrix instruction keeps the sums for all of K. That spares

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/gemm/sm90/mainloop.cuh"
+#include "ops/gemm/values.cuh"
 
 namespace sennit::gemm::sm90 {
 
@@ -33,7 +34,7 @@ class Epilogue {
  private:
   SENNIT_DEVICE void apply_terms(Sums& sums) {
     const Terms& terms = shared_.terms[terms_ring_.index];
-    gpu::barrier_wait(shared_.terms_full[terms_ring_.index], terms_ring_.parity);
+    terms_pipeline(shared_).wait(terms_ring_);
     bool puts_off = false;
     for_each_value(terms, sums, [&](float, float scale, float2) { puts_off |= RowScale(scale).later != 1; });
     if (gpu::lanes_any(puts_off)) {
@@ -45,7 +46,7 @@ class Epilogue {
         sum = fmaf(sum * scale, weight.x, weight.y);
       });
     }
-    gpu::barrier_arrive(shared_.terms_empty[terms_ring_.index]);
+    terms_pipeline(shared_).release(terms_ring_.index);
     terms_ring_.advance();
   }
 

@@ -1,8 +1,8 @@
-// The Hopper GEMM's sums over K.
+// The Hopper GEMM's sums over K. It takes stages as they come, and knows nothing of whose tiles they hold.
 #pragma once
 
 #include "gpu/wgmma.cuh"
-#include "ops/gemm/sm90/pipeline.cuh"
+#include "ops/gemm/sm90/scheduler.cuh"
 
 namespace sennit::gemm::sm90 {
 
@@ -37,9 +37,9 @@ SENNIT_DEVICE int column_of(int i) { return i / 4 * 8 + gpu::lane() % 4 * 2 + i 
 
 class Mainloop {
  public:
-  SENNIT_DEVICE Mainloop(const ProductParams& p, const Work& work, Shared& shared, int warp)
+  SENNIT_DEVICE Mainloop(const ProductParams& p, const Split& split, Shared& shared, int warp)
       : p_(p),
-        steps_(work.end_step - work.first_step),
+        steps_(split.end_step - split.first_step),
         shared_(shared),
         rows_(kept(kSwapped ? shared.stages[0].weights[warp / 4 * 64]
                             : shared.stages[0].tokens[warp / 4 * 64])),
@@ -107,9 +107,9 @@ class Mainloop {
   SENNIT_DEVICE void release(uint32_t stage) const {
     __syncwarp();
     if constexpr (kPaired) {
-      if (gpu::lane() < 2) gpu::barrier_arrive_in_block(shared_.empty[stage], gpu::lane());
+      if (gpu::lane() < 2) operand_pipeline(shared_).release_in_block(stage, gpu::lane());
     } else {
-      if (gpu::lane() == 0) gpu::barrier_arrive(shared_.empty[stage]);
+      if (gpu::lane() == 0) operand_pipeline(shared_).release(stage);
     }
   }
 
@@ -120,10 +120,6 @@ class Mainloop {
     SENNIT_UNROLL
     for (float& factor : factors.chunks) factor = 1;
     return factors;
-  }
-
-  SENNIT_DEVICE void await_stage(gpu::RingCursor<kStages> at) const {
-    gpu::barrier_wait(shared_.full[at.index], at.parity);
   }
 
   template <Type kRows, Type kColumns>
@@ -161,7 +157,7 @@ class Mainloop {
     SENNIT_NO_UNROLL
     for (; left >= kRun; left -= kRun) {
       float parts[2][kValues];
-      await_stage(ring_);
+      operand_pipeline(shared_).wait(ring_);
       start<kRows, kColumns>(parts[0], 0);
       SENNIT_UNROLL
       for (int i = 0; i < kRun; ++i) {
@@ -169,7 +165,7 @@ class Mainloop {
         const uint32_t stage = ring_.index;
         ring_.advance();
         if (i + 1 < kRun) {
-          await_stage(ring_);
+          operand_pipeline(shared_).wait(ring_);
           start<kRows, kColumns>(parts[(i + 1) % 2], 0);
           gpu::wgmma_wait<1>();
         } else {
@@ -191,7 +187,7 @@ class Mainloop {
     constexpr int kUnrolled = kRows == Type::kE4m3 && kColumns == Type::kE4m3 ? 4 : 1;
     SENNIT_UNROLL_BY(kUnrolled)
     for (int left = steps_; left > 0; --left) {
-      if (!is_full) await_stage(ring_);
+      if (!is_full) operand_pipeline(shared_).wait(ring_);
       const uint32_t stage = ring_.index;
       if (kAlwaysScales || p_.recipe == Recipe::kBlock) load(factors);
       SENNIT_UNROLL
@@ -201,8 +197,7 @@ class Mainloop {
         gpu::wgmma_wait<0>();
         if (wave == kWaves - 1) {
           release(stage);
-          is_full = cuda::ptx::mbarrier_test_wait_parity(&shared_.full[ring_.index],
-                                                         ring_.parity);  // under the sums
+          is_full = operand_pipeline(shared_).is_full(ring_);  // under the sums
         }
         promote(part, factors, wave, sums);
       }
@@ -221,7 +216,7 @@ class Mainloop {
 
 // Split-K. Each block leaves its sums in its spent stages, and each warp's rows are added up, in rank
 // order, by one block of the cluster. Returns whether that is this one.
-SENNIT_DEVICE bool add_splits(const Arguments& a, const Work& work, Shared& shared, int warp, Sums& sums) {
+SENNIT_DEVICE bool add_splits(const Arguments& a, const Split& split, Shared& shared, int warp, Sums& sums) {
   constexpr int kThreads = kConsumerWarps * kLanes;
   constexpr int kQuads = kWaves * kValues / 4;
   static_assert(kPaired || kQuads * kThreads * sizeof(float4) <= sizeof(shared.stages));
@@ -232,7 +227,7 @@ SENNIT_DEVICE bool add_splits(const Arguments& a, const Work& work, Shared& shar
   for (int i = 0; i < kQuads; ++i) own[i * kThreads] = {quad(i)[0], quad(i)[1], quad(i)[2], quad(i)[3]};
   gpu::publish_shared();
   gpu::cluster_sync();
-  const bool owner = warp % a.splits == work.rank;
+  const bool owner = warp % a.splits == split.rank;
   SENNIT_UNROLL
   for (int i = 0; i < kQuads * 4; ++i) quad(i / 4)[i % 4] = 0;
   constexpr int kAtOnce = kQuads <= 4   ? 4

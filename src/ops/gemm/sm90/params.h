@@ -1,4 +1,4 @@
-// The tilings of the Hopper GEMM, and its launch arguments. gemm.cu explains the scheme.
+// The tilings of the Hopper GEMM, and its launch arguments. gemm.cuh explains the scheme.
 //
 // `tokens` are the rows of a and `weights` the columns of b. `rows` and `columns` are the two sides of a
 // wgmma: normally tokens and weights, and swapped for few tokens, because its rows come in 64s.

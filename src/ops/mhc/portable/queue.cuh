@@ -1,7 +1,7 @@
 // How a block of the portable boundary draws its tasks and waits for those of others.
 #pragma once
 
-#include "gpu/sync.cuh"
+#include "gpu/wait.cuh"
 #include "ops/mhc/portable/rows.cuh"
 
 namespace sennit::mhc::portable {
@@ -84,20 +84,16 @@ class Queue {
  private:
   static constexpr int kPublisher = kThreads - 1;
 
-  // What is awaited is a few running tasks, so a plain deadline serves.
+  // What is awaited is a few running tasks, so a plain timeout serves.
+  struct Limit : gpu::WaitLimit {
+    const Arguments& a;
+
+    SENNIT_DEVICE uint64_t timeout_ns() const { return a.timeout_ns; }
+    SENNIT_DEVICE void report() const { gpu::report_timeout(a.timeout_flag); }
+  };
+
   SENNIT_DEVICE static bool reaches(const Arguments& a, uint32_t& counter, uint32_t count) {
-    constexpr uint32_t kPollsPerLook = 64;
-    uint64_t since = 0;
-    SENNIT_NO_UNROLL
-    for (uint32_t polls = 1; static_cast<int32_t>(gpu::poll(counter) - count) < 0; ++polls) {
-      if (polls % kPollsPerLook != 0) continue;
-      const uint64_t now = gpu::nanoseconds();
-      if (since == 0) since = now;
-      if (static_cast<int64_t>(now - since) < static_cast<int64_t>(a.timeout_ns)) continue;
-      gpu::report_timeout(a.timeout_flag);
-      return false;
-    }
-    return true;
+    return gpu::BoundedWait<Limit>().until({.a = a}, [&] { return static_cast<int32_t>(gpu::poll(counter) - count) >= 0; });
   }
 
   Shared& shared_;

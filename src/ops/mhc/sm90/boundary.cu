@@ -1,17 +1,16 @@
-// The Hopper boundary's entry points. Each is launched with at most as many stages as its name says.
+// The Hopper boundary's entry points. Its stages are a launch argument, so the kernels that the catalog
+// names _s2 and _s4 are these too.
 #include "ops/mhc/sm90/boundary.cuh"
 
 namespace sennit::mhc::sm90 {
 
-#define SENNIT_BOUNDARY_NAMED(name, source, stages)                              \
-  extern "C" __global__ void __launch_bounds__(kThreads, 1)                      \
-      mhc_sm90_##name##_s##stages(const __grid_constant__ Arguments arguments) { \
-    boundary<source>(arguments);                                                 \
+#define SENNIT_BOUNDARY(name, source)                                                                 \
+  extern "C" __global__ void __launch_bounds__(kThreads, 1) name(const __grid_constant__ Arguments arguments) { \
+    boundary<source>(arguments);                                                                      \
   }
-#define SENNIT_BOUNDARY(name, source, stages) SENNIT_BOUNDARY_NAMED(name, source, stages)
 
-SENNIT_BOUNDARY(mix, Source::kMix, SENNIT_STAGES)
-SENNIT_BOUNDARY(residual, Source::kResidual, SENNIT_STAGES)
-SENNIT_BOUNDARY(expand, Source::kExpand, SENNIT_STAGES)
+SENNIT_BOUNDARY(mhc_sm90_mix_s3, Source::kMix)
+SENNIT_BOUNDARY(mhc_sm90_residual_s3, Source::kResidual)
+SENNIT_BOUNDARY(mhc_sm90_expand_s3, Source::kExpand)
 
 }  // namespace sennit::mhc::sm90

@@ -38,7 +38,7 @@ SENNIT_DEVICE void consume(const Arguments& a, Shared& shared, Input& input) {
              static_cast<uint32_t>(unit.slice * kSliceWidth + own_column())};
     SENNIT_NO_UNROLL
     for (bool more = true; more; own.token += step) {
-      gpu::barrier_wait(barriers.tile_loaded[stage], parities & 1U);
+      tile_pipeline(shared).wait({stage, parities & 1U});
       Words rows[kStreams];
       staged_rows<kSource>(shared.stages()[stage], input, own, rows);
       input.request({own.token + step, own.column});

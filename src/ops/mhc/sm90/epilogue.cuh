@@ -32,7 +32,7 @@ class Epilogue {
       const uint32_t slot = turn & (plan_.slots - 1);
       token_ = queue.oldest;
       rows_ = start_of(slot) + gpu::lane();
-      gpu::barrier_wait(barriers.token_loaded[slot], turn >> (plan_.slots - 1) & 1U);
+      token_pipeline(shared_).wait({slot, turn >> (plan_.slots - 1) & 1U});
       if constexpr (kSource != Source::kResidual) write_rows(shared_.mixes[slot], input);
       if (turn == 0 && plan_.slots == 2) start_loading(queue.newest, 1, false);
 
@@ -70,12 +70,11 @@ class Epilogue {
 
   SENNIT_DEVICE void start_loading(uint32_t token, uint32_t slot, bool with_norm_weight) const {
     if (warp_ != kEpilogueWarps - 1 || token >= p_.tokens || !gpu::elect_one()) return;
-    uint64_t& barrier = shared_.barriers.token_loaded[slot];
     auto& mixes = shared_.mixes[slot];
     const uint32_t bytes = pitch() * sizeof(Words);
     const uint32_t norm_bytes = with_norm_weight ? bytes << norm_is_wide() : 0;
-    gpu::barrier_expect(
-        barrier, rows_read<kSource>() * bytes + (kSource == Source::kMix ? sizeof(mixes) : 0) + norm_bytes);
+    uint64_t& barrier = token_pipeline(shared_).expect(
+        slot, rows_read<kSource>() * bytes + (kSource == Source::kMix ? sizeof(mixes) : 0) + norm_bytes);
     if constexpr (kSource == Source::kMix) {
       gpu::load_run(mixes, mix_row(p_, token, 0), kStreams * sizeof(Quad), barrier);
       gpu::load_run(mixes[kStreams], mix_row(p_, token, kStreams), sizeof(Quad), barrier);

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "gpu/numbers.cuh"
-#include "gpu/sync.cuh"
+#include "gpu/wait.cuh"
 #include "ops/mhc/sm90/params.h"
 
 namespace sennit::mhc::sm90 {
@@ -58,18 +58,33 @@ SENNIT_DEVICE void send_sums(const Params& p, const Sums (&warp_sums)[kConsumerW
   }
 }
 
+// A few SMs may take long to reach a tile, so only a launch in which no work unit moves is stalled.
+struct StallLimit : gpu::WaitLimit {
+  using Timer = gpu::Watchdog;
+  static constexpr uint32_t kPollsPerCheck = 1024;
+  static constexpr uint32_t kNapNanoseconds = 500;
+
+  const Arguments& a;
+
+  SENNIT_DEVICE uint32_t& heartbeat() const { return a.state->heartbeat; }
+  SENNIT_DEVICE uint64_t timeout_ns() const { return a.timeout_ns; }
+  SENNIT_DEVICE void report() const {
+    if (gpu::lane() == 0) gpu::report_timeout(a.timeout_flag);
+  }
+};
+
 // One warp's waits for its tokens' sums.
 class Receiver {
  public:
   SENNIT_DEVICE Receiver(const Arguments& a, uint64_t tag) : a_(a), tag_(tag) {}
 
-  [[nodiscard]] SENNIT_DEVICE bool timed_out() const { return timed_out_; }
+  [[nodiscard]] SENNIT_DEVICE bool timed_out() const { return wait_.timed_out(); }
 
   // Lane i gets entry i of fn . flat(R), and the lanes after those the sum of flat(R)^2. Two sets of lanes
   // each add up every other slice, in order.
   SENNIT_DEVICE float receive(uint32_t token) {
     Packet* packets = packets_of(a_.call, token);
-    polls_ = 0;
+    wait_.restart();
     if (a_.call.tokens > kEagerTokens * gridDim.x) await_quietly(packets);
     float2 sums{};
     SENNIT_NO_UNROLL
@@ -79,7 +94,7 @@ class Receiver {
                         : left >= 20 ? try_to_add<20>(packets, sums)
                         : left >= 16 ? try_to_add<16>(packets, sums)
                                      : try_to_add<kHiddenStep / kSliceWidth>(packets, sums);
-      if (added == 0 && !patient()) break;
+      if (added == 0 && !wait_.keep_waiting({.a = a_})) break;
       left -= added;
       packets += added * kPackets;
     }
@@ -113,31 +128,13 @@ class Receiver {
   // makes a large batch a tenth slower.
   SENNIT_DEVICE void await_quietly(Packet* packets) {
     const bool polls = gpu::lane() < a_.plan.slices;
-    while (gpu::lanes_any(polls && gpu::poll(packets[gpu::lane() * kPackets].tag) != tag_) && patient()) {
+    while (gpu::lanes_any(polls && gpu::poll(packets[gpu::lane() * kPackets].tag) != tag_) && wait_.keep_waiting({.a = a_})) {
     }
-  }
-
-  // A few SMs may take long to reach a tile, so only a launch in which no work unit moves is stalled.
-  SENNIT_DEVICE bool patient() {
-    constexpr uint32_t kEagerPolls = 64;
-    constexpr uint32_t kPollsPerLook = 1024;
-    if (++polls_ < kEagerPolls || timed_out_) return !timed_out_;
-    __nanosleep(500);
-    if (polls_ % kPollsPerLook != 0) return true;
-    const uint32_t heartbeat = gpu::from_lane(gpu::peek(a_.state->heartbeat), 0);
-    const uint64_t now = gpu::from_lane(gpu::nanoseconds(), 0);
-    if (polls_ == kPollsPerLook || heartbeat != heartbeat_) since_ = now, heartbeat_ = heartbeat;
-    timed_out_ = static_cast<int64_t>(now - since_) >= static_cast<int64_t>(a_.timeout_ns);
-    if (timed_out_ && gpu::lane() == 0) gpu::report_timeout(a_.timeout_flag);
-    return !timed_out_;
   }
 
   const Arguments& a_;
   uint64_t tag_;
-  uint64_t since_ = 0;
-  uint32_t heartbeat_ = 0;
-  uint32_t polls_ = 0;
-  bool timed_out_ = false;
+  gpu::BoundedWait<StallLimit> wait_;
 };
 
 }  // namespace sennit::mhc::sm90

@@ -73,15 +73,15 @@ class Producer {
   }
 
   SENNIT_DEVICE void load(uint32_t tile, int slice) {
-    Stage& stage = shared_.stages()[stage_];
-    uint64_t& barrier = shared_.barriers.tile_loaded[stage_];
+    const uint32_t index = stage_;
+    Stage& stage = shared_.stages()[index];
     stage_ = stage_ + 1 == a_.plan.stages ? 0 : stage_ + 1;
     if (!gpu::elect_one()) return;
     const Params& p = a_.call;
     const int first = static_cast<int>(tile * kTileTokens);
     const uint32_t post_bytes =
         kSource == Source::kMix ? min(kTileTokens, p.tokens - first) * sizeof(Quad) : 0;
-    gpu::barrier_expect(barrier, rows_read<kSource>() * sizeof(stage.x) + (kStreams + 1) * post_bytes);
+    uint64_t& barrier = tile_pipeline(shared_).expect(index, rows_read<kSource>() * sizeof(stage.x) + (kStreams + 1) * post_bytes);
     if (reads_row<kSource>(0))
       gpu::load_tile(stage.residual, a_.residual, slice * kSliceWidth, first * kStreams, barrier);
     if (reads_row<kSource>(kStreams)) gpu::load_tile(stage.x, a_.x, slice * kSliceWidth, first, barrier);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "gpu/handoff.cuh"
+#include "gpu/pipeline.cuh"
 #include "gpu/sync.cuh"
-#include "gpu/tma.cuh"
 #include "ops/mhc/sm90/params.h"
 
 namespace sennit::mhc::sm90 {
@@ -14,6 +14,7 @@ inline constexpr int kFirstEpilogueWarp = kConsumerWarps;
 inline constexpr int kProducerWarp = kFirstEpilogueWarp + kEpilogueWarps;
 
 // Between the producer and the consumers.
+SENNIT_DEVICE gpu::LoadPipeline<kMaxStages> tile_pipeline(Shared& shared) { return {shared.barriers.tile_loaded}; }
 using TileHandoff = gpu::Handoff<kConsumerWarps + 1>;
 SENNIT_DEVICE TileHandoff sums_ready(Shared& shared) { return {shared.barriers.sums_ready}; }
 SENNIT_DEVICE TileHandoff unit_found(Shared& shared) { return {shared.barriers.unit_found}; }
@@ -23,6 +24,8 @@ using TokenHandoff = gpu::Handoff<kEpilogueWarps + 1>;
 SENNIT_DEVICE TokenHandoff weights_ready(Shared& shared) { return {shared.barriers.weights_ready}; }
 SENNIT_DEVICE TokenHandoff token_ready(Shared& shared) { return {shared.barriers.token_ready}; }
 
+// Within the epilogue.
+SENNIT_DEVICE gpu::LoadPipeline<2> token_pipeline(Shared& shared) { return {shared.barriers.token_loaded}; }
 SENNIT_DEVICE auto epilogue_barrier() { return gpu::NamedBarrier<kEpilogueWarps * kLanes>{1}; }
 
 // The last blocks come first, as they may have no work unit.
@@ -62,8 +65,8 @@ struct TokenQueue {
 SENNIT_DEVICE void init(const Plan& plan, Shared& shared) {
   if (threadIdx.x == 0) {
     Barriers& all = shared.barriers;
-    for (uint64_t& barrier : all.tile_loaded) gpu::barrier_init(barrier, 1);
-    for (uint64_t& barrier : all.token_loaded) gpu::barrier_init(barrier, 1);
+    tile_pipeline(shared).init();
+    token_pipeline(shared).init();
     gpu::barrier_init(all.sums_free, kLanes);
     gpu::barrier_init(all.head_start_over, kLanes);
     gpu::barrier_init(all.fn_loaded, kConsumerWarps * kLanes);
