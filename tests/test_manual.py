@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from mhc import reference
 from sennit import pack
 
 ROOT = Path(__file__).parents[1]
@@ -23,19 +24,25 @@ def run_examples(page, count=1):
     return names
 
 
-def assert_normalised(y, names):
-    assert y.shape == (names["tokens"], names["hidden"])
-    assert (y.float().square().mean(1) - 1).abs().max() < 0.01
+def assert_collapses(y, rows, pre_mix, norm_weight):
+    """Any y that was normalised last has a mean square of 1, so this takes the definition."""
+    expected = reference.collapse(rows, pre_mix, norm_weight, reference.Numbers())
+    assert (y - expected).norm() < 4e-3 * expected.norm()  # two roundings to bf16
 
 
 def test_the_readme():
     names = run_examples("README.md")
-    assert_normalised(names["b"].y, names)
+    rows = names["b"].residual
+    pre_mix, _, _ = reference.mixes(rows, names["fn"], names["scale"], names["base"], reference.Numbers())
+    assert_collapses(names["b"].y, rows, pre_mix, names["norm"])
 
 
 def test_the_boundary():
     names = run_examples("docs/mhc.md")
-    assert_normalised(names["y"], names)
+    rows, n = names["residual"], names["streams"]
+    weights = (names["fn"][:n], names["scale"][:1], names["base"][:n])
+    pre_mix = reference.head_mix(rows, *weights, reference.Numbers())
+    assert_collapses(names["y"], rows, pre_mix, names["norm_weight"])
 
 
 def test_the_backward_pass():

@@ -27,7 +27,8 @@ struct Option {
  private:
   template <class T>
   [[noreturn]] void refuse(T value) const {
-    if (!std::isfinite(value)) fail(SENNIT_INVALID_VALUE, "{}: expected a finite number, got {}", name, value);
+    if (!std::isfinite(value))
+      fail(SENNIT_INVALID_VALUE, "{}: expected a finite number, got {}", name, value);
     if (std::isinf(most)) fail(SENNIT_INVALID_VALUE, "{}: expected at least {}, got {}", name, least, value);
     fail(SENNIT_INVALID_VALUE, "{}: expected {} to {}, got {}", name, least, most, value);
   }

@@ -49,7 +49,9 @@ class Size {
   friend Size operator+(Size a, Size b) { return known(a, b) ? a.value_ + b.value_ : trace(kAdd, a, b); }
   friend Size operator*(Size a, Size b) { return known(a, b) ? a.value_ * b.value_ : trace(kMultiply, a, b); }
   friend Size operator/(Size a, Size b) { return known(a, b) ? a.value_ / b.value_ : trace(kDivide, a, b); }
-  friend Size operator%(Size a, Size b) { return known(a, b) ? a.value_ % b.value_ : trace(kRemainder, a, b); }
+  friend Size operator%(Size a, Size b) {
+    return known(a, b) ? a.value_ % b.value_ : trace(kRemainder, a, b);
+  }
   friend bool operator==(Size a, Size b) {
     return known(a, b) ? a.value_ == b.value_ : trace(kEqual, a, b).value_ != 0;
   }
@@ -75,7 +77,8 @@ inline Size groups_of(int64_t length, Size size) { return (size + (length - 1)) 
 // A tensor's sizes, or some of them. It borrows them.
 class Sizes {
  public:
-  Sizes(Dims codes = {}, Symbols* symbols = nullptr) : codes_(codes), symbols_(symbols) {}  // NOLINT(*explicit*)
+  Sizes(Dims codes = {}, Symbols* symbols = nullptr)
+      : codes_(codes), symbols_(symbols) {}  // NOLINT(*explicit*)
 
   [[nodiscard]] size_t rank() const { return codes_.size(); }
   Size operator[](size_t d) const { return {codes_[d], symbols_}; }

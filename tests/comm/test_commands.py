@@ -32,7 +32,9 @@ def torchrun(*arguments, options=()):
 
 
 def test_the_example():
-    assert "the same bits on every rank: True" in torchrun(EXAMPLE)
+    printed = torchrun(EXAMPLE)
+    assert "the same bits on every rank: True" in printed
+    assert float(printed.partition("relative difference from one rank: ")[2].split()[0]) < 2e-2
 
 
 def test_the_benchmark_runs_beside_torch_distributed(tmp_path):

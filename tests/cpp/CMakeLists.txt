@@ -1,8 +1,8 @@
 include(GoogleTest)
 
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS *_test.cpp)
-add_executable(sennit_tests ${tests})
-target_include_directories(sennit_tests PRIVATE .)
+add_executable(sennit_tests ${tests} ${PROJECT_SOURCE_DIR}/bindings/torch/declaration/signature.cpp)
+target_include_directories(sennit_tests PRIVATE . ${PROJECT_SOURCE_DIR}/bindings/torch)
 target_compile_definitions(sennit_tests PRIVATE SENNIT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(sennit_tests PRIVATE sennit_internal sennit_hip_double GTest::gtest_main)
 target_precompile_headers(sennit_tests PRIVATE ${common_headers} <gtest/gtest.h>)

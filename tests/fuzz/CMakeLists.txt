@@ -1,6 +1,7 @@
 # libFuzzer targets for the readers of other people's files. They link the sanitized library's own objects.
-set(readers code_object csv cubin elf_file files hsaco manifest shape table table_reader targets text)
-list(TRANSFORM readers REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/pack/\\0.cpp")
+set(pack ${PROJECT_SOURCE_DIR}/src/pack)
+file(GLOB readers ${pack}/*.cpp ${pack}/object/*.cpp ${pack}/table/*.cpp ${pack}/runtime/manifest.cpp)
+list(FILTER readers EXCLUDE REGEX "/sha256\\.cpp$")
 set_source_files_properties(${readers} TARGET_DIRECTORY sennit_internal
   PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp,indirect-calls)
 

@@ -12,6 +12,8 @@ import torch
 
 from sennit import pack, partition
 
+_MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+
 
 def has_hopper_kernels():
     """False on other cards, and on a Hopper that is given a pack for plain sm_90."""
@@ -112,6 +114,17 @@ def editing_argument(graph):
     cu("cuGraphKernelNodeSetParams_v2", node, byref(params))
 
 
+def launch_in_place_of(graph, cubin, name):
+    """Runs another kernel, with the grid and the arguments of a graph's one kernel."""
+    (node,) = _nodes_of(graph)
+    params = _KernelNode()
+    cu("cuGraphKernelNodeGetParams_v2", node, byref(params))
+    function = made_by("cuModuleGetFunction", made_by("cuModuleLoadData", cubin.read_bytes()), name.encode())
+    cu("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, params.grid_block_and_shared[6])
+    stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+    cu("cuLaunchKernel", function, *params.grid_block_and_shared, stream, c_void_p(params.parameters), None)
+
+
 @functools.cache
 def green_stream(sms):
     """A stream that may use only `sms` SMs. It outlasts its partition, which other tests would miss."""
@@ -176,8 +189,7 @@ def holding_sms(count, stream):
     """
     function = _neighbour("hold_sm")
     shared_bytes = torch.cuda.get_device_properties().shared_memory_per_block_optin
-    max_dynamic_shared_bytes = 8
-    cu("cuFuncSetAttribute", function, max_dynamic_shared_bytes, shared_bytes)
+    cu("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
     flags = torch.zeros(2 + count, dtype=torch.int32).pin_memory()
     released, expired, started = flags[0], flags[1], flags[2:]
     torch.cuda.synchronize()

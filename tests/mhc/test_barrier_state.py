@@ -42,7 +42,7 @@ def write(address, value):
 def test_work_that_never_comes_is_an_error_and_no_hang(tokens, hidden):
     case = make_case("cuda", tokens, hidden)
     graph, replayed, state = capture_with_state(case)
-    # As if a block had claimed the first strand or slice, and died.
+    # As if a block had claimed the first work unit, and died.
     if hidden == TUNED and has_hopper_kernels():
         for claims in CLAIMS:
             write(state + claims, c_uint32(1))

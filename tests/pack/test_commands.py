@@ -1,6 +1,9 @@
 """`sennit pack plan` and `sennit explain`, and the search path, with no compiler and no GPU."""
 
+import importlib
 import json
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
@@ -71,6 +74,22 @@ def test_explain_shows_that_rows_for_80_cus_do_not_serve_304(sennit, own_setting
     )
 
 
+@pytest.mark.parametrize("op", ["mhc.post_pre", "fp8.quantize", "comm.all_reduce", "mhc_backward.sums"])
+def test_a_prefix_names_its_main_op(sennit, tmp_path, op):
+    (tmp_path / "none.csv").write_text(HEADER)
+    assert sennit("explain", op.partition(".")[0], "--shapes=none.csv")[1].endswith(f"and none of {op}\n")
+
+
+def test_no_code_is_compiled_twice(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
+    if not (packs := pack.describe()["packs"]):
+        pytest.skip("needs a pack")
+    alike = defaultdict(list)
+    for name, code in importlib.import_module("compare_kernels").kernels_of(Path(packs[0]["path"])).items():
+        alike[name.split()[0], code].append(name)
+    assert [names for names in alike.values() if len(names) > 1] == []
+
+
 def test_earlier_places_win_and_broken_ones_are_listed(own_settings, tmp_path):
     table(tmp_path / "a/t.csv", ("sm_80", 108, 64, N4))
     table(tmp_path / "b/t.csv", ("sm_80", 108, 64, ANY))
@@ -97,10 +116,10 @@ def test_a_row_that_could_not_be_used_is_never_recorded(own_settings, tmp_path):
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        ("pack plan", 2, "--targets"),
+        ("pack plan", 2, "required: --targets"),
         ("pack plan --targets sm_91", 1, "unknown target 'sm_91'"),
         ("pack plan --targets sm_80 --table absent.csv", 1, "absent.csv: cannot open"),
-        ("explain nope", 2, "expected one of mhc.post_pre"),
+        ("explain nope", 2, "mhc.post_pre, mhc.expand_pre"),
         ("explain mhc --target sm_80", 2, "--target needs --sm-count"),
         ("explain mhc --target sm_80 --sm-count 8 --hidden 4,096", 2, "leading 0"),
         ("explain mhc --target sm_80 --sm-count 8 --streams 9", 1, "streams: expected 1 to 8, got 9"),

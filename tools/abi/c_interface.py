@@ -117,7 +117,9 @@ def read(include: Path, dependencies: Path) -> Entries:
     ours, others = [], []
     for node in c_parser.CParser().parse(text).ext:
         if isinstance(node, c_ast.Decl | c_ast.Typedef):
-            is_ours = Path(node.coord.file).parent.name == "sennit"  # the build writes some into `dependencies`
+            is_ours = (
+                Path(node.coord.file).parent.name == "sennit"
+            )  # the build writes some into `dependencies`
             (ours if is_ours else others).append(node)
     probe = _Probe()
     for node in _with_what_they_use(ours, others):

@@ -105,7 +105,8 @@ class Declare {
 
  public:
   explicit Declare(std::string name, Forms forms = Forms::kBoth)
-      : declaration(declarations().emplace_back(std::move(name), forms)), call(*new (declaration.prototype.data()) Struct) {
+      : declaration(declarations().emplace_back(std::move(name), forms)),
+        call(*new (declaration.prototype.data()) Struct) {
     declaration.copy = [](const void* from, void* to) -> Call* {
       return new (to) Struct(*std::launder(static_cast<const Struct*>(from)));
     };
@@ -150,7 +151,8 @@ class Declare {
 
   Field& add(std::string name, Role role, auto& member, Form form = Form::kVectors) {
     const Kind kind = kind_of(member);
-    Field& field = declaration.fields.emplace_back(std::move(name), role, kind, offset_of(&member), declaration.fields.size(), form);
+    Field& field = declaration.fields.emplace_back(std::move(name), role, kind, offset_of(&member),
+                                                   declaration.fields.size(), form);
     field.is_optional = kind == Kind::kIntegers || kind == Kind::kScalarType;
     for (size_t i = 0; kind == Kind::kTensors && i < kMostListEntries; ++i) {
       field.entry_names.push_back(fmt::format("{}[{}]", field.name, i));

@@ -13,7 +13,8 @@ using TensorList = std::vector<const DLTensor*>;
 // A call, and the numbers and lists that it points to.
 class Frame {
  public:
-  explicit Frame(const Declaration& op) : op_(op), call_(*op.copy(op.prototype.data(), bytes_.data())) {}  // NOLINT
+  explicit Frame(const Declaration& op)
+      : op_(op), call_(*op.copy(op.prototype.data(), bytes_.data())) {}  // NOLINT
   Frame(const Frame&) = delete;
   Frame& operator=(const Frame&) = delete;
   ~Frame() = default;
@@ -32,7 +33,8 @@ class Frame {
         set_list(field, source.tensors(field));
         break;
       case Kind::kFloatPointer:
-        if (const auto value = source.template value<double>(field)) point_to(field, static_cast<float>(*value));
+        if (const auto value = source.template value<double>(field))
+          point_to(field, static_cast<float>(*value));
         break;
       case Kind::kIntPointer:
         if (const auto value = source.template value<int64_t>(field)) point_to(field, narrow(field, *value));
@@ -41,7 +43,8 @@ class Frame {
         if (const auto value = source.template value<bool>(field)) point_to(field, int32_t{*value});
         break;
       case Kind::kInt32:
-        if (const auto value = source.template value<int64_t>(field)) member<int32_t>(field) = narrow(field, *value);
+        if (const auto value = source.template value<int64_t>(field))
+          member<int32_t>(field) = narrow(field, *value);
         break;
       case Kind::kInt64:
         if (const auto value = source.template value<int64_t>(field)) member<int64_t>(field) = *value;
@@ -71,7 +74,8 @@ class Frame {
   // A source calls this before it takes a list's entries, to learn that each has a name.
   static void check_length(const Field& list, int64_t length) {
     if (length >= 0 && std::cmp_less_equal(length, kMostListEntries)) return;
-    fail(SENNIT_INVALID_VALUE, "{}: expected at most {} entries, got {}", list.name, kMostListEntries, length);
+    fail(SENNIT_INVALID_VALUE, "{}: expected at most {} entries, got {}", list.name, kMostListEntries,
+         length);
   }
 
  private:
@@ -101,8 +105,8 @@ class Frame {
       first_list_ = &field;
       member<int64_t>(op_.count_offset.value()) = std::ssize(list);
     } else if (list.size() != lists_.front().size()) {
-      fail(SENNIT_INVALID_VALUE, "{}: expected {} entries, as {} has, got {}", field.name, lists_.front().size(),
-           first_list_->name, list.size());
+      fail(SENNIT_INVALID_VALUE, "{}: expected {} entries, as {} has, got {}", field.name,
+           lists_.front().size(), first_list_->name, list.size());
     }
     member<const DLTensor* const*>(field) = lists_.emplace_back(std::move(list)).data();
   }

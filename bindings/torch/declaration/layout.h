@@ -26,7 +26,8 @@ void each_stride(const Output& output, const Put& put) {
 // Those of an output whose sizes are known. They reach the heap only at ranks that no model uses.
 class Layout {
  public:
-  explicit Layout(const Output& output) : rank_(output.shape.rank()), large_(rank_ > kInline ? 2 * rank_ : 0) {
+  explicit Layout(const Output& output)
+      : rank_(output.shape.rank()), large_(rank_ > kInline ? 2 * rank_ : 0) {
     int64_t* data = large_.empty() ? small_.data() : large_.data();
     each_stride(output, [&](size_t d, Size stride) {
       data[d] = output.shape[d].value();

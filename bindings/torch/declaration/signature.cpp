@@ -113,7 +113,8 @@ std::vector<Signature> signatures_of(const Declaration& op) {
 const std::vector<Signature>& signatures() {
   static const auto* const all = [] {
     auto* made = new std::vector<Signature>;
-    for (const Declaration& op : declarations()) std::ranges::move(signatures_of(op), std::back_inserter(*made));
+    for (const Declaration& op : declarations())
+      std::ranges::move(signatures_of(op), std::back_inserter(*made));
     std::ranges::sort(*made, {}, &Signature::name);
     return made;
   }();

@@ -18,14 +18,16 @@ struct Signature {
 
   [[nodiscard]] std::string schema() const;
 
-  // The symbol, less "aoti_torch_DEVICE_". Each revision has its own, since a stored package calls by position.
+  // The symbol, less "aoti_torch_DEVICE_". Each revision has its own, since a stored package calls by
+  // position.
   [[nodiscard]] std::string shim_name() const;
 
   struct Parameter {
     std::string type, name;
   };
   [[nodiscard]] std::vector<Parameter> shim_parameters() const;
-  // AOTInductor calls a function with the op's name, so for a later revision this binds that name to the shim.
+  // AOTInductor calls a function with the op's name, so for a later revision this binds that name to the
+  // shim.
   [[nodiscard]] std::string shim_prototype(std::string_view device) const;
 };
 

@@ -26,7 +26,8 @@ struct Collective final : CommCall {
 
   sennit_status run() override {
     // In the order of SENNIT_COMM_ALL_REDUCE and the rest.
-    constexpr std::array kFunctions{sennit_comm_all_reduce, sennit_comm_all_gather, sennit_comm_reduce_scatter};
+    constexpr std::array kFunctions{sennit_comm_all_reduce, sennit_comm_all_gather,
+                                    sennit_comm_reduce_scatter};
     return kFunctions.at(kind)(comm, this);
   }
 };

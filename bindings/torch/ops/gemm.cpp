@@ -13,7 +13,8 @@ void supply_absent_scale(Context& context, const DLTensor& a, const DLTensor& b,
   if ((scale_a == nullptr) == (scale_b == nullptr) || a.ndim != 2 || b.ndim != 2) return;
   const auto blocks = [](int64_t size) { return groups_of(128, size).value(); };
   const auto [m, k, n] = std::array{a.shape[0], a.shape[1], b.shape[1]};
-  const std::array by_block = scale_a != nullptr ? std::array{m, blocks(k)} : std::array{blocks(k), blocks(n)};
+  const std::array by_block =
+      scale_a != nullptr ? std::array{m, blocks(k)} : std::array{blocks(k), blocks(n)};
   const std::array by_row = scale_a != nullptr ? std::array{m, int64_t{1}} : std::array{int64_t{1}, n};
   const Dims given = shape_of(scale_a != nullptr ? *scale_a : *scale_b);
   if (by_block == by_row || !std::ranges::equal(given, by_block)) return;
@@ -42,7 +43,8 @@ struct Gemm final : GemmCall<fp8::ScaledMmArgs> {
   ScalarType out_dtype;
 
   void make_outputs(Outputs& outputs) override {
-    outputs.make(out, {out_dtype.value_or(kBFloat16), gemm::result_shape(outputs.sizes("a", a), "b", outputs.sizes("b", b))});
+    outputs.make(out, {out_dtype.value_or(kBFloat16),
+                       gemm::result_shape(outputs.sizes("a", a), "b", outputs.sizes("b", b))});
   }
 
   void prepare(Context& context) override {

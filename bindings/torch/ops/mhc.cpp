@@ -13,7 +13,8 @@ enum class MhcOp : uint8_t { kPostPre, kPre, kExpandPre, kPost, kHead };
 constexpr std::array kForward{sennit_mhc_post_pre, sennit_mhc_pre, sennit_mhc_expand_pre, sennit_mhc_post,
                               sennit_mhc_head};
 constexpr std::array kBackward{sennit_mhc_post_pre_backward, sennit_mhc_pre_backward,
-                               sennit_mhc_expand_pre_backward, sennit_mhc_post_backward, sennit_mhc_head_backward};
+                               sennit_mhc_expand_pre_backward, sennit_mhc_post_backward,
+                               sennit_mhc_head_backward};
 
 // Each tensor that has a gradient.
 struct MhcInput {
@@ -31,7 +32,8 @@ constexpr std::array kInputs{
 #undef SENNIT_INPUT
 
 // If the type is refused here, the op refuses it too, and by the tensor's name.
-size_t workspace_for(decltype(sennit_mhc_workspace_size) size, DLDevice device, DLDataType type, const Shapes& shapes) {
+size_t workspace_for(decltype(sennit_mhc_workspace_size) size, DLDevice device, DLDataType type,
+                     const Shapes& shapes) {
   size_t bytes = 0;
   size(device, type, shapes.tokens.value(), shapes.streams.value(), shapes.hidden.value(), &bytes);
   return bytes;
@@ -174,7 +176,8 @@ struct Backward final : Call, mhc::BackwardArgs {
     stream = context.stream();
     forward = &forward_call;
     const Shapes shapes = Shapes::of_residual(rows_name(), shape_of(*rows()));
-    context.attach_workspace(*this, workspace_for(sennit_mhc_backward_workspace_size, rows()->device, rows()->dtype, shapes));
+    context.attach_workspace(
+        *this, workspace_for(sennit_mhc_backward_workspace_size, rows()->device, rows()->dtype, shapes));
   }
 
   sennit_status run() override { return kBackward.at(op)(this); }
@@ -199,7 +202,8 @@ void declare_backward() {
   op.input("grad_new_post_mix", call.grad_new_post_mix).optional();
   op.input("grad_new_comb_mix", call.grad_new_comb_mix).optional();
   op.input("grad_y", call.grad_y).optional();
-  mhc::each_option(call.forward_call, [&](const Option& option, auto& member, auto...) { op.option(option, member); });
+  mhc::each_option(call.forward_call,
+                   [&](const Option& option, auto& member, auto...) { op.option(option, member); });
   op.selector("op", call.op);
   op.selector("wanted", call.wanted);
   for (const MhcInput& input : kInputs) {

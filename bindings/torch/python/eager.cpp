@@ -38,7 +38,8 @@ DLTensor view_of(PyObject* tensor) {
 
 // The arguments of PyTorch's allocators.
 Ref new_request(DLDataType type, const Layout& layout) {
-  const auto found = std::ranges::find_if(known->types, [type](const auto& pair) { return same_type(pair.first, type); });
+  const auto found =
+      std::ranges::find_if(known->types, [type](const auto& pair) { return same_type(pair.first, type); });
   if (found == known->types.end()) throw Declined{};
   const auto number = [](int64_t value) { return Ref(PyLong_FromLongLong(value)); };
   return tuple_of(tuple(layout.sizes(), number), tuple(layout.strides(), number), found->second);
@@ -68,7 +69,9 @@ Ref request_for(DLDataType type, const Layout& layout) {
 class EagerCall final : Outputs, Context {
  public:
   explicit EagerCall(const Signature& signature)  // NOLINT(*member-init)
-      : signature_(signature), frame_(*signature.op), grad_enabled_(is_true(call(known->is_grad_enabled.get()).get())) {}
+      : signature_(signature),
+        frame_(*signature.op),
+        grad_enabled_(is_true(call(known->is_grad_enabled.get()).get())) {}
 
   void take(PyObject* values, PyObject* options) {
     const Py_ssize_t given = PyTuple_Size(options);
@@ -92,7 +95,9 @@ class EagerCall final : Outputs, Context {
       const Unlocked unlocked;  // the CPU's kernels take long, and a launch may wait for room
       check(frame_.call().run());
     }
-    const auto or_none = [](Ref& result) { return result.get() != nullptr ? std::move(result) : Ref::to(Py_None); };
+    const auto or_none = [](Ref& result) {
+      return result.get() != nullptr ? std::move(result) : Ref::to(Py_None);
+    };
     const size_t count = signature_.results.size();
     return count == 1 ? or_none(results_[0]) : tuple(std::span(results_).first(count), or_none);
   }
@@ -102,7 +107,8 @@ class EagerCall final : Outputs, Context {
     if (current_ == Py_None && field.is_optional) return nullptr;
     const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(current_));
     if (type != known->tensor_type.get() && type != known->parameter_type.get()) throw Declined{};
-    if (grad_enabled_ && is_true(Ref(PyObject_GetAttr(current_, known->requires_grad.get())).get())) throw Declined{};
+    if (grad_enabled_ && is_true(Ref(PyObject_GetAttr(current_, known->requires_grad.get())).get()))
+      throw Declined{};
     // Such a view stands for its memory's negation, as z.conj().imag does.
     if (is_true(call(known->is_neg.get(), current_).get())) throw Declined{};
     const DLTensor& view = views_[field.index] = view_of(current_);
@@ -138,7 +144,8 @@ class EagerCall final : Outputs, Context {
     return numbers;
   }
   static DLDataType plain(PyObject* value, std::type_identity<DLDataType> /*type*/) {
-    const auto found = std::ranges::find(known->types, value, [](const auto& pair) { return pair.second.get(); });
+    const auto found =
+        std::ranges::find(known->types, value, [](const auto& pair) { return pair.second.get(); });
     if (found == known->types.end()) throw Declined{};
     return found->first;
   }
@@ -179,7 +186,8 @@ class EagerCall final : Outputs, Context {
 
 void configure_eager(PyObject* parts) {
   const auto part = [parts](const char* name) { return Ref(PyMapping_GetItemString(parts, name)); };
-  const auto* exchange = static_cast<Exchange*>(PyCapsule_GetPointer(part("exchange").get(), "dlpack_exchange_api"));
+  const auto* exchange =
+      static_cast<Exchange*>(PyCapsule_GetPointer(part("exchange").get(), "dlpack_exchange_api"));
   if (exchange == nullptr) throw Raised{};
   if (exchange->version.major != 1 || exchange->view == nullptr) {
     fail(SENNIT_UNSUPPORTED, "PyTorch's DLPack exchange API gives no views, or is not of version 1");
@@ -190,9 +198,16 @@ void configure_eager(PyObject* parts) {
     if (exchange->view(sample.get(), &view) != 0) throw Raised{};
     types.emplace_back(view.dtype, PyObject_GetAttrString(sample.get(), "dtype"));
   }
-  known = new Torch{part("tensor_type"), part("parameter_type"), part("is_grad_enabled"),
-                    Ref(PyUnicode_InternFromString("requires_grad")), part("is_neg"), part("storage_offset"),
-                    part("empty_on_cpu"), part("empty_on_gpu"), items(part("watchers").get()), std::move(types),
+  known = new Torch{part("tensor_type"),
+                    part("parameter_type"),
+                    part("is_grad_enabled"),
+                    Ref(PyUnicode_InternFromString("requires_grad")),
+                    part("is_neg"),
+                    part("storage_offset"),
+                    part("empty_on_cpu"),
+                    part("empty_on_gpu"),
+                    items(part("watchers").get()),
+                    std::move(types),
                     exchange->view};
 }
 

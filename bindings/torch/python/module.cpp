@@ -48,8 +48,10 @@ Ref describe(const Signature& signature) {
   const auto name_and_default = [&](const Field* field) {
     if (!field->fallback) return tuple_of(name(field), Ref::to(Py_None));
     const double value = *field->fallback;
-    if (field->kind == Kind::kFlagPointer) return tuple_of(name(field), Ref::to(value != 0 ? Py_True : Py_False));
-    return tuple_of(name(field), Ref(field->kind == Kind::kFloatPointer ? PyFloat_FromDouble(value) : PyLong_FromDouble(value)));
+    if (field->kind == Kind::kFlagPointer)
+      return tuple_of(name(field), Ref::to(value != 0 ? Py_True : Py_False));
+    return tuple_of(name(field), Ref(field->kind == Kind::kFloatPointer ? PyFloat_FromDouble(value)
+                                                                        : PyLong_FromDouble(value)));
   };
   std::vector<std::string> shims;
   if (signature.op->has_shims) shims = {signature.shim_prototype("cpu"), signature.shim_prototype("cuda")};
@@ -71,6 +73,7 @@ PyMODINIT_FUNC PyInit__binding() {
   using namespace sennit::binding::python;
   static std::array methods{method<all_signatures, 0>("signatures"), method<configure, 1>("configure_eager"),
                             PyMethodDef{}};
-  static PyModuleDef definition{PyModuleDef_HEAD_INIT, "_binding", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
+  static PyModuleDef definition{
+      PyModuleDef_HEAD_INIT, "_binding", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
   return PyModule_Create(&definition);
 }

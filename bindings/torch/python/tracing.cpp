@@ -18,7 +18,8 @@ class PythonSymbols final : public Symbols {
   }
 
   [[nodiscard]] Ref object_of(Size size) const {
-    return size.is_known() ? Ref(PyLong_FromLongLong(size.value())) : Ref::to(held_.at(-size.value() - 1).get());
+    return size.is_known() ? Ref(PyLong_FromLongLong(size.value()))
+                           : Ref::to(held_.at(-size.value() - 1).get());
   }
 
   Size apply(Operation operation, Size a, Size b) override {
@@ -45,7 +46,8 @@ class TracedCall final : Outputs {
     for (const Field& field : op_.fields) {
       if (field.role == Role::kOutput) outputs_.push_back(&field);
       current_ = PyDict_GetItemString(arguments, field.name.c_str());
-      if (current_ != nullptr && current_ != Py_None && field.role != Role::kOutput) frame_.take(field, *this);
+      if (current_ != nullptr && current_ != Py_None && field.role != Role::kOutput)
+        frame_.take(field, *this);
     }
     frame_.call().make_outputs(*this);
     return std::move(described_);
@@ -84,13 +86,16 @@ class TracedCall final : Outputs {
   DLDataType code_of(Ref type) {
     const size_t index = std::ranges::find(types_, type.get(), &Ref::get) - types_.begin();
     if (index == types_.size()) types_.push_back(std::move(type));
-    return index < kNamed.size() ? kNamed.at(index) : DLDataType{static_cast<uint8_t>(kOtherTypes + index), 0, 1};
+    return index < kNamed.size() ? kNamed.at(index)
+                                 : DLDataType{static_cast<uint8_t>(kOtherTypes + index), 0, 1};
   }
 
   [[nodiscard]] const Ref& type_of(DLDataType type) const {
     if (type.code >= kOtherTypes) return types_.at(type.code - kOtherTypes);
-    const auto* found = std::ranges::find_if(kNamed, [type](DLDataType named) { return same_type(named, type); });
-    if (found == kNamed.end()) fail(SENNIT_INTERNAL_ERROR, "{}: makes a type that tracing does not name", op_.name);
+    const auto* found =
+        std::ranges::find_if(kNamed, [type](DLDataType named) { return same_type(named, type); });
+    if (found == kNamed.end())
+      fail(SENNIT_INTERNAL_ERROR, "{}: makes a type that tracing does not name", op_.name);
     return types_.at(found - kNamed.begin());
   }
 
@@ -117,8 +122,9 @@ class TracedCall final : Outputs {
     for (size_t d = 0; d < sizes.size(); ++d) sizes[d] = output.shape[d];
     std::vector<Size> strides(sizes.size());
     if (output.column_padding > 0) each_stride(output, [&](size_t d, Size stride) { strides[d] = stride; });
-    const Ref layout = tuple_of(to_tuple(sizes), output.column_padding > 0 ? to_tuple(strides) : Ref::to(Py_None),
-                                type_of(output.type));
+    const Ref layout =
+        tuple_of(to_tuple(sizes), output.column_padding > 0 ? to_tuple(strides) : Ref::to(Py_None),
+                 type_of(output.type));
     const Field& field = *outputs_[frame_.place_of(&member, outputs_)];
     if (PyDict_SetItemString(described_.get(), field.name.c_str(), layout.get()) != 0) throw Raised{};
   }

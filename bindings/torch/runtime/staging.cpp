@@ -47,7 +47,8 @@ bool has_form(const Tensor& tensor, const DLTensor& view, Form form) {
 
 Tensor empty_in_form(const DLTensor& view, Form form) {
   const bool widens = form == Form::kScales && same_type(view.dtype, kE8m0);
-  return allocate(view.device, {widens ? kFloat32 : view.dtype, Sizes(shape_of(view)), form == Form::kColumns ? 1 : 0});
+  return allocate(view.device,
+                  {widens ? kFloat32 : view.dtype, Sizes(shape_of(view)), form == Form::kColumns ? 1 : 0});
 }
 
 // False only if each stride steps past all that the smaller ones reach.

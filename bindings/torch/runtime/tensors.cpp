@@ -49,7 +49,8 @@ DLDataType type_of(const char* name, const Tensor& tensor, Types taken) {
 }
 
 int32_t torch_type(DLDataType type) {
-  const auto* pair = std::ranges::find_if(types(), [type](const TypePair& each) { return same_type(each.dlpack, type); });
+  const auto* pair =
+      std::ranges::find_if(types(), [type](const TypePair& each) { return same_type(each.dlpack, type); });
   if (pair != types().end()) return pair->torch;
   if (type.code >= kOtherTypes) return type.code - kOtherTypes;
   fail(SENNIT_INTERNAL_ERROR, "PyTorch has no type of code {} and {} bits", type.code, type.bits);

@@ -3,7 +3,8 @@
 namespace sennit::binding {
 
 std::span<const OptionalTensor> TorchCall::run() {
-  if (!staging_.has_tensors()) fail(SENNIT_INVALID_TYPE, "{}: expected a tensor, got None", signature_.arguments[0]->name);
+  if (!staging_.has_tensors())
+    fail(SENNIT_INVALID_TYPE, "{}: expected a tensor, got None", signature_.arguments[0]->name);
   scope_.emplace(staging_.device());
   if (signature_.is_functional) frame_.call().make_outputs(*this);
   frame_.call().prepare(*this);
@@ -13,7 +14,8 @@ std::span<const OptionalTensor> TorchCall::run() {
 
 const DLTensor* TorchCall::add(const Field& field, const std::string& name, OptionalTensor tensor) {
   if (!tensor && field.is_optional) return nullptr;
-  return staging_.add(name.c_str(), tensor ? std::move(*tensor) : Tensor(), field.form, field.role == Role::kOutput);
+  return staging_.add(name.c_str(), tensor ? std::move(*tensor) : Tensor(), field.form,
+                      field.role == Role::kOutput);
 }
 
 void TorchCall::make(const DLTensor*& member, const Output& output) {

@@ -39,7 +39,8 @@ class TorchCall final : Outputs, Context {
       std::vector<OptionalTensor> list = reader.read_tensors(field);
       Frame::check_length(field, std::ssize(list));
       TensorList views(list.size());
-      for (size_t i = 0; i < list.size(); ++i) views[i] = call.add(field, field.entry_names[i], std::move(list[i]));
+      for (size_t i = 0; i < list.size(); ++i)
+        views[i] = call.add(field, field.entry_names[i], std::move(list[i]));
       return views;
     }
 

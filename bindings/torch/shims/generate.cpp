@@ -14,8 +14,8 @@ void write_shim(size_t index, const Signature& shim, std::ostream& header, std::
   for (const char* device : {"cpu", "cuda"}) {  // one body serves both, since the tensors pick the back end
     const std::string prototype = fmt::format("int32_t aoti_torch_{}_{}({})", device, shim.shim_name(), list);
     header << fmt::format("SENNIT_API {};\n", prototype);
-    source << fmt::format("\n{} {{\n  return sennit::binding::call_from_shim({}, {}, {{{}}});\n}}\n", prototype,
-                          index, shim.revision(), words);
+    source << fmt::format("\n{} {{\n  return sennit::binding::call_from_shim({}, {}, {{{}}});\n}}\n",
+                          prototype, index, shim.revision(), words);
   }
 }
 

@@ -14,7 +14,8 @@ thread_local std::array<char, 2048> last_error{};
 OptionalTensor share(const void* tensor) {
   if (tensor == nullptr) return Tensor();  // which the op refuses by name
   AtenTensorHandle owned = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(static_cast<AtenTensorHandle>(const_cast<void*>(tensor)), &owned));
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch_new_tensor_handle(static_cast<AtenTensorHandle>(const_cast<void*>(tensor)), &owned));
   return Tensor(owned);
 }
 
@@ -34,7 +35,8 @@ struct WordReader {
       return is_optional ? optional_tensor(word.pointer) : share(word.pointer);
     } else {
       using InC = std::conditional_t<std::is_same_v<T, bool>, int32_t, T>;
-      if (!is_optional) return std::is_same_v<T, double> ? static_cast<T>(word.real) : static_cast<T>(word.whole);
+      if (!is_optional)
+        return std::is_same_v<T, double> ? static_cast<T>(word.real) : static_cast<T>(word.whole);
       if (word.pointer == nullptr) return std::nullopt;
       return static_cast<T>(*static_cast<const InC*>(word.pointer));
     }
@@ -70,7 +72,8 @@ void run(const Signature& signature, int revision, WordReader reader) {
 
 // Printed as well as kept, because the generated code passes on nothing but the call's source text.
 int32_t report(size_t signature, const char* message) noexcept {
-  std::snprintf(last_error.data(), last_error.size(), "%s: %s", signatures()[signature].name.c_str(), message);
+  std::snprintf(last_error.data(), last_error.size(), "%s: %s", signatures()[signature].name.c_str(),
+                message);
   std::fprintf(stderr, "%s\n", last_error.data());
   return AOTI_TORCH_FAILURE;
 }

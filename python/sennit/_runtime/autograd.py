@@ -100,7 +100,9 @@ def _forget_earlier_fills(op: Op, arguments: Sequence[Any], tensors: Sequence[Te
     """Or a buffer that a loop fills, with no `no_grad`, would keep the graph of every step."""
     for buffer in schemas.filled(op, arguments):
         uses = sum(buffer is tensor or buffer is torch_private.view_base(tensor) for tensor in tensors)
-        was_filled = torch_private.function_behind(buffer) is _Filled and torch_private.view_base(buffer) is None
+        was_filled = (
+            torch_private.function_behind(buffer) is _Filled and torch_private.view_base(buffer) is None
+        )
         if was_filled and uses == 1 and not torch.compiler.is_compiling():
             buffer.detach_()
 

@@ -61,7 +61,9 @@ def as_raised(error: Exception, names: Mapping[str, str] | None) -> Exception | 
         return None
     message = re.sub(r"\w+", lambda word: (names or {}).get(word[0], word[0]), match[1])
     status = int(match[2])
-    return torch.OutOfMemoryError(message) if status == native.OUT_OF_MEMORY else native.error(status, message)
+    return (
+        torch.OutOfMemoryError(message) if status == native.OUT_OF_MEMORY else native.error(status, message)
+    )
 
 
 def _wrong_argument(op: Op, arguments: Sequence[object], names: Mapping[str, str]) -> Exception | None:

@@ -80,7 +80,9 @@ class DeclaredOp:
         self.out = out
         kinds = ((p.name, schemas.base_type(p)) for p in torch_private.schema(self.op).arguments)
         deciding = ", ".join(f"{kind}? {name}=None" for name, kind in kinds if kind in _DECIDING_TYPES)
-        name = schemas.LIBRARY.define(f"_empty_{schemas.name(self.op)}(str[] outputs, *, {deciding}) -> Tensor[]")
+        name = schemas.LIBRARY.define(
+            f"_empty_{schemas.name(self.op)}(str[] outputs, *, {deciding}) -> Tensor[]"
+        )
         schemas.LIBRARY.impl(name, self._allocate, "CompositeImplicitAutograd")
         self._empty_op = getattr(torch.ops.sennit, name).default
 
@@ -102,7 +104,9 @@ class DeclaredOp:
         return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def _new_empty(like: Tensor, sizes: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
+def _new_empty(
+    like: Tensor, sizes: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype
+) -> Tensor:
     if strides is None:
         return like.new_empty(sizes, dtype=dtype)
     return like.new_empty_strided(sizes, strides, dtype=dtype)
@@ -112,7 +116,11 @@ def _expect_one_device(arguments: Mapping[str, Any]) -> None:
     """One meta tensor among real ones sends the whole call to the fake kernel."""
     named: list[tuple[str, object]] = []
     for name, value in arguments.items():
-        named += [(f"{name}[{i}]", each) for i, each in enumerate(value)] if type(value) is list else [(name, value)]
+        named += (
+            [(f"{name}[{i}]", each) for i, each in enumerate(value)]
+            if type(value) is list
+            else [(name, value)]
+        )
     (first, place), *others = [(name, value.device) for name, value in named if isinstance(value, Tensor)]
     for name, device in others:
         if device != place:

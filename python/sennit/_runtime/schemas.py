@@ -51,14 +51,20 @@ def written(op: Op) -> list[int]:
 
 @functools.cache
 def _tensor_places(op: Op) -> list[int]:
-    return [index for index, parameter in enumerate(torch_private.schema(op).arguments) if "Tensor" in str(parameter.type)]
+    return [
+        index
+        for index, parameter in enumerate(torch_private.schema(op).arguments)
+        if "Tensor" in str(parameter.type)
+    ]
 
 
 def tensors_at(places: Iterable[int], arguments: Sequence[Any]) -> list[Tensor]:
     """Those in lists too."""
     found = []
     for place in places:
-        given = arguments[place] if place < len(arguments) else None  # PyTorch leaves out last ones at their defaults
+        given = (
+            arguments[place] if place < len(arguments) else None
+        )  # PyTorch leaves out last ones at their defaults
         if type(given) is list:
             found += [tensor for tensor in given if tensor is not None]
         elif given is not None:

@@ -66,7 +66,9 @@ def _work_on_bytes(graph: Graph) -> None:
 
 def with_e8m0(configs: dict[str, Any]) -> dict[str, Any]:
     """The caller's own passes still run."""
-    on_graph, on_code = (configs.get(hook, getattr(_inductor.config, hook)) for hook in (_GRAPH_HOOK, _CODE_HOOK))
+    on_graph, on_code = (
+        configs.get(hook, getattr(_inductor.config, hook)) for hook in (_GRAPH_HOOK, _CODE_HOOK)
+    )
 
     def rewrite(graph: Graph) -> None:
         if on_graph:

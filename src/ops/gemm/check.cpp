@@ -108,9 +108,7 @@ class Checker {
  public:
   template <class Args>
   explicit Checker(const Args& args)
-      : a_("a", args.a),
-        scale_a_(optional_fp32("scale_a", args.scale_a)),
-        footprint_(a_, false) {
+      : a_("a", args.a), scale_a_(optional_fp32("scale_a", args.scale_a)), footprint_(a_, false) {
     check_operand("a", "[M, K]", a_.sizes());
     shared_.a_type = fp8::expect_fp8(a_);
     shared_.m = static_cast<int32_t>(a_.shape()[0]);

@@ -9,7 +9,8 @@ namespace sennit::gemm {
 
 inline void check_operand(std::string_view name, std::string_view form, Sizes matrix) {
   if (matrix.rank() != 2) refuse_shape(name, form, matrix);
-  if (matrix[0].is_known_outside(0, SENNIT_FP8_MAX_SIZE) || matrix[1].is_known_outside(0, SENNIT_FP8_MAX_SIZE)) {
+  if (matrix[0].is_known_outside(0, SENNIT_FP8_MAX_SIZE) ||
+      matrix[1].is_known_outside(0, SENNIT_FP8_MAX_SIZE)) {
     fail(SENNIT_INVALID_VALUE, "{}: expected sizes of at most {}, got shape {}", name, SENNIT_FP8_MAX_SIZE,
          Shape(matrix).text());
   }
@@ -19,7 +20,8 @@ inline void check_operand(std::string_view name, std::string_view form, Sizes ma
 inline Shape result_shape(Sizes a, std::string_view b_name, Sizes b) {
   check_operand("a", "[M, K]", a);
   check_operand(b_name, "[K, N]", b);
-  if (b[0] != a[1]) refuse_shape(b_name, fmt::format("[{}, N] to match a {}", format_as(a[1]), Shape(a).text()), b);
+  if (b[0] != a[1])
+    refuse_shape(b_name, fmt::format("[{}, N] to match a {}", format_as(a[1]), Shape(a).text()), b);
   return {{}, {a[0], b[1]}};
 }
 

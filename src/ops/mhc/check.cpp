@@ -12,7 +12,8 @@ static_assert(kMaxStreams == SENNIT_MHC_MAX_STREAMS);
 constexpr size_t kVector = 16;  // kernels move this many bytes at a time
 
 Argument reference_tensor(Op op, const sennit_mhc_args& args) {
-  return op == Op::kExpandPre ? Argument("new_residual", args.new_residual) : Argument("residual", args.residual);
+  return op == Op::kExpandPre ? Argument("new_residual", args.new_residual)
+                              : Argument("residual", args.residual);
 }
 
 Argument fp32(const char* name, const DLTensor* tensor, std::initializer_list<Size> shape) {
@@ -102,9 +103,8 @@ Argument CheckedCall::activation(const char* name, const DLTensor* tensor, bool 
     argument.expect_shape(shapes_.residual());
   } else if (!argument.has_shape(shapes_.row())) {
     // Either of the two may be the wrong one, so name both.
-    fail(SENNIT_INVALID_VALUE, "{}: expected shape {} to match {} {}, got {}", name,
-         shapes_.row().text(), rows_.name(), dims_text(rows_.shape()),
-         dims_text(argument.shape()));
+    fail(SENNIT_INVALID_VALUE, "{}: expected shape {} to match {} {}, got {}", name, shapes_.row().text(),
+         rows_.name(), dims_text(rows_.shape()), dims_text(argument.shape()));
   }
   return argument;
 }

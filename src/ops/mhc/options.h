@@ -20,7 +20,8 @@ void each_option(Args& args, const Visit& visit) {
   SENNIT_OPTION(pre_eps, kEveryMix, .fallback = 1e-6, .least = 0);
   SENNIT_OPTION(post_scale, kPostAndComb, .fallback = 2);
   SENNIT_OPTION(sinkhorn_eps, kPostAndComb, .fallback = 1e-6, .least = 0);
-  SENNIT_OPTION(sinkhorn_iters, kPostAndComb, .fallback = 20, .least = 1, .most = SENNIT_MHC_MAX_SINKHORN_ITERS);
+  SENNIT_OPTION(sinkhorn_iters, kPostAndComb, .fallback = 20, .least = 1,
+                .most = SENNIT_MHC_MAX_SINKHORN_ITERS);
   SENNIT_OPTION(norm_eps, kEveryMix, .fallback = 1e-6, .least = 0);
   SENNIT_OPTION(norm_scale, kEveryMix, .fallback = 1);
 #undef SENNIT_OPTION

@@ -11,7 +11,8 @@ namespace sennit::mhc {
 inline void check_limits(const char* name, Size tokens, Size streams, Size hidden) {
   const auto within = [name](const char* what, Size size, int64_t least, int64_t most) {
     if (!size.is_known_outside(least, most)) return;
-    fail(SENNIT_INVALID_VALUE, "{}: expected {} from {} to {}, got {}", name, what, least, most, size.value());
+    fail(SENNIT_INVALID_VALUE, "{}: expected {} from {} to {}, got {}", name, what, least, most,
+         size.value());
   };
   within("streams", streams, 1, SENNIT_MHC_MAX_STREAMS);
   within("a hidden size", hidden, 1, SENNIT_MHC_MAX_HIDDEN);
@@ -42,7 +43,9 @@ struct Shapes {
   [[nodiscard]] Shape mix() const { return {leading, {streams}}; }
   [[nodiscard]] Shape comb_mix() const { return {leading, {streams, streams}}; }
   // An e8m0 scale covers 32 columns. An fp32 one covers 128, as do four e8m0 ones in an int32.
-  [[nodiscard]] Shape y_scale(bool is_e8m0) const { return {leading, {groups_of(is_e8m0 ? 32 : 128, hidden)}}; }
+  [[nodiscard]] Shape y_scale(bool is_e8m0) const {
+    return {leading, {groups_of(is_e8m0 ? 32 : 128, hidden)}};
+  }
 
  private:
   Shapes(const char* name, Sizes outer, Size n, Size width)

@@ -18,11 +18,13 @@ struct BlockSizes {
 };
 
 // In the order of Block.
-inline constexpr std::array<BlockSizes, 5> kBlocks{{{}, {1, BlockSizes::kAll}, {1, 32}, {1, 128}, {128, 128}}};
+inline constexpr std::array<BlockSizes, 5> kBlocks{
+    {{}, {1, BlockSizes::kAll}, {1, 32}, {1, 128}, {128, 128}}};
 
 // Which of kBlocks a caller gave.
 inline size_t block_index(const int64_t* block) {
-  const auto* found = std::ranges::find(kBlocks, block != nullptr ? BlockSizes{block[0], block[1]} : BlockSizes{});
+  const auto* found =
+      std::ranges::find(kBlocks, block != nullptr ? BlockSizes{block[0], block[1]} : BlockSizes{});
   if (found != kBlocks.end()) return found - kBlocks.begin();
   fail(SENNIT_INVALID_VALUE, "block: expected none, [1, -1], [1, 32], [1, 128] or [128, 128], got [{}]",
        fmt::join(Dims(block, 2), ", "));

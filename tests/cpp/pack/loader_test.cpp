@@ -239,6 +239,18 @@ TEST_F(PackLoader, TheLayoutHashFollowsTheHeadersCodeAlone) {
   EXPECT_NE(source_layout(op, folder()), library_layout(op));
 }
 
+TEST_F(PackLoader, MovingAHeaderLeavesTheLayoutHash) {
+  OpSpec op = toy::catalog()[toy::kGemm];
+  op.layout_headers = {"core/host_device.h", "core/strided.h"};
+  const std::string before = library_layout(op);
+  std::string user = read_file(share_folder() / "src/core/strided.h", kMiB);
+  user.replace(user.find("core/host_device.h"), 4, "moved");
+  write("moved/host_device.h", read_file(share_folder() / "src/core/host_device.h", kMiB));
+  write("moved/renamed.h", user);
+  op.layout_headers = {"moved/renamed.h", "moved/host_device.h"};
+  EXPECT_EQ(source_layout(op, folder()), before);
+}
+
 TEST_F(PackLoader, MissesAreLoggedOnceInTheFormThatTheTunerReads) {
   write_pack("shipped", "sm_90a");
   write_rows("user/t.csv", "sm_90a,80,toy.gemm,row,8,8,,small\n");

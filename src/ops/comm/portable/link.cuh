@@ -39,10 +39,13 @@ struct PeerLimit : gpu::WaitLimit {
   Stage stage;
   uint32_t missing;
 
-  SENNIT_DEVICE PeerLimit(const Channel& c, Stage stage, uint32_t missing) : c(c), stage(stage), missing(missing) {}
+  SENNIT_DEVICE PeerLimit(const Channel& c, Stage stage, uint32_t missing)
+      : c(c), stage(stage), missing(missing) {}
 
   SENNIT_DEVICE bool cancelled() const { return gpu::load_system(fault_cell(c)) != 0; }
-  SENNIT_DEVICE uint64_t deadline(uint64_t now) const { return now + c.timeout_ns + c.timeout_ns / 16 * static_cast<uint32_t>(stage); }
+  SENNIT_DEVICE uint64_t deadline(uint64_t now) const {
+    return now + c.timeout_ns + c.timeout_ns / 16 * static_cast<uint32_t>(stage);
+  }
   SENNIT_DEVICE void report() const { raise_fault(c, Fault::kTimeout, missing); }
 };
 

@@ -47,14 +47,19 @@ struct alignas(1024) Shared {
 };
 static_assert(sizeof(Shared) <= kTiling.shared_bytes() && kTiling.shared_bytes() <= 227 * 1024);
 
-SENNIT_DEVICE gpu::Pipeline<kStages> operand_pipeline(Shared& shared) { return {{shared.full}, shared.empty}; }
-SENNIT_DEVICE gpu::Pipeline<2> terms_pipeline(Shared& shared) { return {{shared.terms_full}, shared.terms_empty}; }
+SENNIT_DEVICE gpu::Pipeline<kStages> operand_pipeline(Shared& shared) {
+  return {{shared.full}, shared.empty};
+}
+SENNIT_DEVICE gpu::Pipeline<2> terms_pipeline(Shared& shared) {
+  return {{shared.terms_full}, shared.terms_empty};
+}
 
 // For a whole warp.
 SENNIT_DEVICE void init_pipelines(const ProductParams& p, Shared& shared) {
   const int lane = gpu::lane();
   if (lane < kStages) {
-    operand_pipeline(shared).init(lane, p.recipe == Recipe::kBlock ? 2 : 1, kConsumerWarps * (kPaired ? 2 : 1));
+    operand_pipeline(shared).init(lane, p.recipe == Recipe::kBlock ? 2 : 1,
+                                  kConsumerWarps * (kPaired ? 2 : 1));
   }
   if (lane < 2) terms_pipeline(shared).init(lane, kLanes, kConsumerWarps * kLanes);
   gpu::publish_barriers();

@@ -93,7 +93,8 @@ class Queue {
   };
 
   SENNIT_DEVICE static bool reaches(const Arguments& a, uint32_t& counter, uint32_t count) {
-    return gpu::BoundedWait<Limit>().until({.a = a}, [&] { return static_cast<int32_t>(gpu::poll(counter) - count) >= 0; });
+    return gpu::BoundedWait<Limit>().until(
+        {.a = a}, [&] { return static_cast<int32_t>(gpu::poll(counter) - count) >= 0; });
   }
 
   Shared& shared_;

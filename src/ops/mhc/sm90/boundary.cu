@@ -4,9 +4,10 @@
 
 namespace sennit::mhc::sm90 {
 
-#define SENNIT_BOUNDARY(name, source)                                                                 \
-  extern "C" __global__ void __launch_bounds__(kThreads, 1) name(const __grid_constant__ Arguments arguments) { \
-    boundary<source>(arguments);                                                                      \
+#define SENNIT_BOUNDARY(name, source)                       \
+  extern "C" __global__ void __launch_bounds__(kThreads, 1) \
+      name(const __grid_constant__ Arguments arguments) {   \
+    boundary<source>(arguments);                            \
   }
 
 SENNIT_BOUNDARY(mhc_sm90_mix_s3, Source::kMix)

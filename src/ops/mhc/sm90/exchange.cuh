@@ -128,7 +128,8 @@ class Receiver {
   // makes a large batch a tenth slower.
   SENNIT_DEVICE void await_quietly(Packet* packets) {
     const bool polls = gpu::lane() < a_.plan.slices;
-    while (gpu::lanes_any(polls && gpu::poll(packets[gpu::lane() * kPackets].tag) != tag_) && wait_.keep_waiting({.a = a_})) {
+    while (gpu::lanes_any(polls && gpu::poll(packets[gpu::lane() * kPackets].tag) != tag_) &&
+           wait_.keep_waiting({.a = a_})) {
     }
   }
 

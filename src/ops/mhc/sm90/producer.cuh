@@ -81,7 +81,8 @@ class Producer {
     const int first = static_cast<int>(tile * kTileTokens);
     const uint32_t post_bytes =
         kSource == Source::kMix ? min(kTileTokens, p.tokens - first) * sizeof(Quad) : 0;
-    uint64_t& barrier = tile_pipeline(shared_).expect(index, rows_read<kSource>() * sizeof(stage.x) + (kStreams + 1) * post_bytes);
+    uint64_t& barrier = tile_pipeline(shared_).expect(
+        index, rows_read<kSource>() * sizeof(stage.x) + (kStreams + 1) * post_bytes);
     if (reads_row<kSource>(0))
       gpu::load_tile(stage.residual, a_.residual, slice * kSliceWidth, first * kStreams, barrier);
     if (reads_row<kSource>(kStreams)) gpu::load_tile(stage.x, a_.x, slice * kSliceWidth, first, barrier);

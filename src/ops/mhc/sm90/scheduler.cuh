@@ -14,7 +14,9 @@ inline constexpr int kFirstEpilogueWarp = kConsumerWarps;
 inline constexpr int kProducerWarp = kFirstEpilogueWarp + kEpilogueWarps;
 
 // Between the producer and the consumers.
-SENNIT_DEVICE gpu::LoadPipeline<kMaxStages> tile_pipeline(Shared& shared) { return {shared.barriers.tile_loaded}; }
+SENNIT_DEVICE gpu::LoadPipeline<kMaxStages> tile_pipeline(Shared& shared) {
+  return {shared.barriers.tile_loaded};
+}
 using TileHandoff = gpu::Handoff<kConsumerWarps + 1>;
 SENNIT_DEVICE TileHandoff sums_ready(Shared& shared) { return {shared.barriers.sums_ready}; }
 SENNIT_DEVICE TileHandoff unit_found(Shared& shared) { return {shared.barriers.unit_found}; }

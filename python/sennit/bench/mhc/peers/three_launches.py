@@ -38,7 +38,9 @@ class ThreeLaunches:
 
     def __call__(self, inputs: Inputs) -> Boundary:
         quant = mhc_ops.quant_code(inputs.quant, return_y=True)
-        out = Boundary(*mhc_ops.POST_PRE.empty(mhc_ops.POST_PRE.results, residual=inputs.residual, quant=quant))
+        out = Boundary(
+            *mhc_ops.POST_PRE.empty(mhc_ops.POST_PRE.results, residual=inputs.residual, quant=quant)
+        )
         tokens, hidden = inputs.x.shape
         triton_kernels.post[(tokens * triton.cdiv(hidden, _POST_BLOCK),)](
             inputs.x, inputs.residual, inputs.post_mix, inputs.comb_mix, out.residual, hidden, _POST_BLOCK
