@@ -1,6 +1,6 @@
 """Compares two builds' machine code, kernel by kernel, to show that a change of the sources changed none.
 
-Each side is a cubin or hsaco, or a pack's folder. It exits with 1 if any kernel differs or is on one side only.
+Each side is a cubin or hsaco, or a pack's folder. It exits with 1 unless every kernel is the same on both.
 """
 
 import argparse

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from pack.conftest import own_settings, sennit  # noqa: F401
 from pack.tools import BARE_NVCC, Sources, nvcc
 from sennit import pack
 

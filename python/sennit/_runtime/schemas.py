@@ -30,7 +30,7 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
 
 
 def name(op: Op) -> str:
-    return op.name().partition("::")[2]
+    return str(op.name()).partition("::")[2]
 
 
 def base_type(parameter: torch.Argument) -> str:

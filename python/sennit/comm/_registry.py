@@ -6,7 +6,6 @@ import mmap
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from sennit import mhc
 from sennit._runtime import calls
-from sennit._runtime import calls
 from sennit.compat.deep_gemm import mega_mhc
 from sennit.integrations._calls import naming, options, post_comb_y, usable_norm
 from sennit.mhc import _ops as mhc_ops
@@ -20,6 +19,7 @@ __all__ = ["fused_hc_head", "mhc_fused_post_pre", "mhc_mega_boundary", "mhc_post
 
 _KERNELS = "sglang.kernels.ops.layernorm.mhc"
 _ALLOCATOR = "sglang.srt.distributed.device_communicators.pynccl_allocator"
+_BOUNDARY_OUTPUTS = mhc_ops.POST_PRE.results[:5]  # all but the cast
 _POST_SCALE = 2.0  # fixed in SGLang's `mhc_mega_boundary`
 
 
@@ -140,8 +140,8 @@ def mhc_mega_boundary(
             raise ValueError("y_fp8: expected None, because moe_input is given")
         y_fp8, routed = moe_input[0], moe_input[1:]
     inputs = (x, residual, pre, post, comb, fn, scale, base, mhc_ops.streams_of(residual))
-    outputs = mhc_ops.POST_PRE.empty(mhc_ops.POST_PRE.results[:5], residual=residual)
-    streams, new_pre, new_post, new_comb, y = outputs
+    streams, new_pre, new_post, new_comb, y = mhc_ops.POST_PRE.empty(_BOUNDARY_OUTPUTS, residual=residual)
+    outputs = (streams, new_pre, new_post, new_comb, y)
     numbers = (rms_eps, hc_eps, _POST_SCALE, hc_eps, sinkhorn_iters)
     mega_mhc(*inputs, *numbers, weight, norm_eps, 1.0, *outputs, y_fp8, y_gemm_sf, *routed)
     return streams, y, (new_pre, new_post, new_comb)
