@@ -1,4 +1,4 @@
-"""The dense GEMM's producers, main loop and epilogue serve a scheduler that reads its groups on the device."""
+"""The dense GEMM's producers, main loop and epilogue serve tiles that depend on counts on the device."""
 
 import subprocess
 from pathlib import Path

@@ -135,7 +135,8 @@ from sennit import mhc
 from sennit._runtime import calls
 called, call = [], calls.call
 calls.call = lambda op, *rest: (called.append(op), call(op, *rest))[1]
-print(mhc.post(torch.ones(1, 8), torch.ones(1, 1, 8), torch.ones(1, 1), torch.ones(1, 1, 1)).sum().item(), len(called))
+rows = mhc.post(torch.ones(1, 8), torch.ones(1, 1, 8), torch.ones(1, 1), torch.ones(1, 1, 1))
+print(rows.sum().item(), len(called))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["16.0", "1"]

@@ -1,4 +1,4 @@
-"""The model whose state dict and AOTInductor package each release leaves here. It uses documented names alone."""
+"""The model whose state dict and AOTInductor package each release leaves here."""
 
 import torch
 

@@ -36,7 +36,8 @@ def streams_of(residual: Tensor) -> int:
     shape = calls.expect_tensor("residual", residual).shape
     if len(shape) < 2 or not 1 <= shape[-2] <= MOST_STREAMS:
         raise ValueError(
-            f"residual: expected shape [..., streams, hidden] with 1 to {MOST_STREAMS} streams, got {list(shape)}"
+            f"residual: expected shape [..., streams, hidden] with 1 to {MOST_STREAMS} streams, "
+            f"got {list(shape)}"
         )
     return shape[-2]
 
