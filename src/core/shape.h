@@ -98,9 +98,10 @@ class Sizes {
 };
 
 // [head..., middle..., tail...], without the heap.
-class Shape {
+class TensorShape {
  public:
-  Shape(Sizes head = {}, std::initializer_list<Size> middle = {}, Sizes tail = {})  // NOLINT(*explicit*)
+  TensorShape(Sizes head = {}, std::initializer_list<Size> middle = {},
+              Sizes tail = {})  // NOLINT(*explicit*)
       : head_(head), tail_(tail) {
     for (const Size size : middle) middle_.at(count_++) = size;
   }
@@ -124,7 +125,8 @@ class Shape {
   size_t count_ = 0;
 };
 
-[[noreturn]] inline void refuse_shape(std::string_view name, std::string_view expected, const Shape& got) {
+[[noreturn]] inline void refuse_shape(std::string_view name, std::string_view expected,
+                                      const TensorShape& got) {
   fail(SENNIT_INVALID_VALUE, "{}: expected shape {}, got {}", name, expected, got.text());
 }
 

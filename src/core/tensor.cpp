@@ -92,7 +92,7 @@ Type Argument::expect_type(std::initializer_list<Type> allowed) const {
   return sennit::expect_type(name_, tensor_->dtype, allowed);
 }
 
-bool Argument::has_shape(const Shape& expected) const {
+bool Argument::has_shape(const TensorShape& expected) const {
   if (shape().size() != expected.rank()) return false;
   for (size_t d = 0; d < shape().size(); ++d) {
     if (shape()[d] != expected[d].value()) return false;
@@ -100,7 +100,7 @@ bool Argument::has_shape(const Shape& expected) const {
   return true;
 }
 
-void Argument::expect_shape(const Shape& expected) const {
+void Argument::expect_shape(const TensorShape& expected) const {
   if (!has_shape(expected)) refuse_shape(name_, expected.text(), sizes());
 }
 

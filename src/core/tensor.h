@@ -54,11 +54,11 @@ class Argument {
   [[nodiscard]] int64_t element_bytes() const { return tensor_->dtype.bits / 8; }
   [[nodiscard]] uintptr_t address() const;
   [[nodiscard]] int64_t stride(int dimension) const;
-  [[nodiscard]] bool has_shape(const Shape& expected) const;
+  [[nodiscard]] bool has_shape(const TensorShape& expected) const;
   [[nodiscard]] bool contiguous() const;
 
   Type expect_type(std::initializer_list<Type> allowed) const;  // NOLINT(modernize-use-nodiscard)
-  void expect_shape(const Shape& expected) const;
+  void expect_shape(const TensorShape& expected) const;
 
   // Throws unless the leading dimensions flatten and no two elements share an address.
   [[nodiscard]] MatrixStrides matrix_strides() const;

@@ -22,8 +22,8 @@ const Declaration& toy() {
   static const Declaration& declared = []() -> const Declaration& {
     Declare<Toy> op("sennit_toy");
     op.input("x", op.call.x);
-    op.option({.name = "eps", .fallback = 0.5}, op.call.eps);
-    op.option({.name = "rounds", .fallback = 3, .least = 1, .most = 9, .revision = 1}, op.call.rounds);
+    op.option(Option{.name = "eps", .fallback = 0.5}, op.call.eps);
+    op.option(Option{.name = "rounds", .fallback = 3, .least = 1, .most = 9, .revision = 1}, op.call.rounds);
     op.output("y", op.call.y);
     return op.declaration;
   }();

@@ -13,7 +13,7 @@ using ScalarType = std::optional<DLDataType>;
 
 struct Output {
   DLDataType type;
-  Shape shape;
+  TensorShape shape;
   // If not 0, the leading dimensions lie as one column, which is padded to a multiple of this.
   int64_t column_padding = 0;
   bool zeroed = false;

@@ -145,8 +145,8 @@ class Declare {
   static Kind kind_of(Integers& /*member*/) { return Kind::kIntegers; }
   static Kind kind_of(ScalarType& /*member*/) { return Kind::kScalarType; }
 
-  size_t offset_of(const void* member) const {
-    return static_cast<const std::byte*>(member) - declaration.prototype.data();
+  size_t offset_of(const auto* member) const {
+    return reinterpret_cast<const std::byte*>(member) - declaration.prototype.data();
   }
 
   Field& add(std::string name, Role role, auto& member, Form form = Form::kVectors) {

@@ -64,8 +64,8 @@ class Frame {
   }
 
   // Which of `fields` has this member of the call.
-  [[nodiscard]] size_t place_of(const void* member, std::span<const Field* const> fields) const {
-    const auto offset = static_cast<size_t>(static_cast<const std::byte*>(member) - bytes_.data());
+  [[nodiscard]] size_t place_of(const DLTensor* const* member, std::span<const Field* const> fields) const {
+    const auto offset = static_cast<size_t>(reinterpret_cast<const std::byte*>(member) - bytes_.data());
     const auto found = std::ranges::find(fields, offset, &Field::offset);
     if (found == fields.end()) fail(SENNIT_INTERNAL_ERROR, "{}: makes an output that it lacks", op_.name);
     return found - fields.begin();

@@ -8,7 +8,7 @@ namespace sennit::binding {
 // Calls put(dimension, stride) for each, the last first.
 template <class Put>
 void each_stride(const Output& output, const Put& put) {
-  const Shape& shape = output.shape;
+  const TensorShape& shape = output.shape;
   size_t dense = shape.rank();
   if (output.column_padding > 0) {
     --dense;

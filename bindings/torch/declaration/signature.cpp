@@ -98,7 +98,7 @@ std::vector<Signature::Parameter> Signature::shim_parameters() const {
 }
 
 std::string Signature::shim_prototype(std::string_view device) const {
-  const std::string prototype =
+  std::string prototype =
       fmt::format("int32_t aoti_torch_{}_{}({})", device, name, fmt::join(shim_parameters(), ", "));
   if (revision() == 0) return prototype;
   return fmt::format(R"({} __asm__("aoti_torch_{}_{}"))", prototype, device, shim_name());

@@ -19,7 +19,7 @@ struct Quantize final : Call, fp8::QuantizeArgs {
     if ((flags & ~kUe8m0) != 0) fail(SENNIT_INVALID_VALUE, "flags: expected 0 or 1, got {}", flags);
     block = block_sizes ? block_sizes->data() : nullptr;
     const quantize::BlockSizes sizes = quantize::kBlocks.at(quantize::block_index(block));
-    const Shape scales = quantize::scale_shape(outputs.sizes("x", x), sizes);
+    const TensorShape scales = quantize::scale_shape(outputs.sizes("x", x), sizes);
     const bool feeds_tma = sizes == quantize::BlockSizes{1, 128} && flags != kUe8m0;
     outputs.make(q, {dtype ? *dtype : outputs.e4m3(), outputs.sizes("x", x)});
     outputs.make(scale, {flags == kUe8m0 ? kE8m0 : kFloat32, scales, feeds_tma ? kScalePadding : 0});

@@ -118,6 +118,10 @@ Description<GpuCall<ControlParams>> describe_control(const char* name, const cha
   return op;
 }
 
+auto describe_skip() { return describe_control<SkipParams>("comm.skip", "comm_skip"); }
+auto describe_spoil() { return describe_control<SpoilParams, kSpoilBlocks>("comm.spoil", "comm_spoil"); }
+auto describe_probe() { return describe_control<ProbeParams>("comm.probe", "comm_probe"); }
+
 Type type_of(const Shape& shape) { return static_cast<Type>(shape[kType]); }
 
 Shape boundary_of(const Shape& shape) {
@@ -173,15 +177,9 @@ const CatalogOp<ExchangeCall> kAllReduceOp(describe_all_reduce);
 const CatalogOp<ExchangeCall> kAllGatherOp(describe_all_gather);
 const CatalogOp<ExchangeCall> kReduceScatterOp(describe_reduce_scatter);
 const CatalogOp<ExchangeCall> kAgreeOp(describe_agree);
-const CatalogOp<GpuCall<SkipParams>> kSkipOp([] {
-  return describe_control<SkipParams>("comm.skip", "comm_skip");
-});
-const CatalogOp<GpuCall<SpoilParams>> kSpoilOp([] {
-  return describe_control<SpoilParams, kSpoilBlocks>("comm.spoil", "comm_spoil");
-});
-const CatalogOp<GpuCall<ProbeParams>> kProbeOp([] {
-  return describe_control<ProbeParams>("comm.probe", "comm_probe");
-});
+const CatalogOp<GpuCall<SkipParams>> kSkipOp(describe_skip);
+const CatalogOp<GpuCall<SpoilParams>> kSpoilOp(describe_spoil);
+const CatalogOp<GpuCall<ProbeParams>> kProbeOp(describe_probe);
 const CatalogOp<FusedCall> kPostPreOp(describe_fused);
 
 bool can_fuse(const Shape& shape) {

@@ -17,7 +17,7 @@ Type check_type(Collective collective, const Argument& x, DLDataType type) {
   return {};
 }
 
-Shape output_shape(Collective collective, Sizes x, size_t dim, int world) {
+TensorShape output_shape(Collective collective, Sizes x, size_t dim, int world) {
   if (collective == Collective::kAllGather) return gathered_shape(x, dim, world);
   return collective == Collective::kReduceScatter ? scattered_shape(x, dim, world) : x;
 }
@@ -66,7 +66,7 @@ Call check_call(Collective collective, const sennit_comm_args& args, const senni
   const size_t dim = splits ? split_dimension(x.sizes(), args.dim) : 0;
   Call call = describe(collective, args.x, dim, config);
   call.stream = args.stream;
-  const Shape shape = output_shape(collective, x.sizes(), dim, config.world_size);
+  const TensorShape shape = output_shape(collective, x.sizes(), dim, config.world_size);
   if (!move_data) return call;
 
   const Argument out("out", args.out);

@@ -17,14 +17,14 @@ inline size_t split_dimension(Sizes x, int32_t dim) {
   return dim < 0 ? dim + rank : dim;
 }
 
-inline Shape gathered_shape(Sizes x, size_t dim, int64_t world) {
+inline TensorShape gathered_shape(Sizes x, size_t dim, int64_t world) {
   return {x.first(dim), {x[dim] * world}, x.after(dim + 1)};
 }
 
-inline Shape scattered_shape(Sizes x, size_t dim, int64_t world) {
+inline TensorShape scattered_shape(Sizes x, size_t dim, int64_t world) {
   if (x[dim] % world != 0) {
     fail(SENNIT_INVALID_VALUE, "x: expected dimension {} to be a multiple of the {} ranks, got shape {}", dim,
-         world, Shape(x).text());
+         world, TensorShape(x).text());
   }
   return {x.first(dim), {x[dim] / world}, x.after(dim + 1)};
 }

@@ -126,7 +126,7 @@ class Checker {
   ProductParams product(const Tensors& tensors, const Names& names) {
     ProductParams p = shared_;
     const Argument b(names.b.c_str(), tensors.b);
-    const Shape result = result_shape(a_.sizes(), names.b, b.sizes());
+    const TensorShape result = result_shape(a_.sizes(), names.b, b.sizes());
     check_b(b, p);
     const OptionalArgument scale_b = optional_fp32(names.scale_b.c_str(), tensors.scale_b);
     p.recipe = recipe_of(scale_a_, scale_b, names, p);
@@ -152,7 +152,7 @@ class Checker {
     p.bias = footprint_.read(bias);
   }
 
-  void check_out(const Argument& out, const Shape& result, ProductParams& p) {
+  void check_out(const Argument& out, const TensorShape& result, ProductParams& p) {
     p.out_type = fp8::expect_own_kind(out, {Type::kBFloat16, Type::kFloat16, Type::kFloat32, Type::kE4m3,
                                             Type::kE5m2, Type::kE4m3Fnuz, Type::kE5m2Fnuz});
     out.expect_shape(result);

@@ -38,12 +38,12 @@ struct Shapes {
     refuse_shape("fn", fmt::format("[n (n + 2), n hidden] for 1 to {} streams", SENNIT_MHC_MAX_STREAMS), fn);
   }
 
-  [[nodiscard]] Shape residual() const { return {leading, {streams, hidden}}; }
-  [[nodiscard]] Shape row() const { return {leading, {hidden}}; }  // x, y and y_fp8
-  [[nodiscard]] Shape mix() const { return {leading, {streams}}; }
-  [[nodiscard]] Shape comb_mix() const { return {leading, {streams, streams}}; }
+  [[nodiscard]] TensorShape residual() const { return {leading, {streams, hidden}}; }
+  [[nodiscard]] TensorShape row() const { return {leading, {hidden}}; }  // x, y and y_fp8
+  [[nodiscard]] TensorShape mix() const { return {leading, {streams}}; }
+  [[nodiscard]] TensorShape comb_mix() const { return {leading, {streams, streams}}; }
   // An e8m0 scale covers 32 columns. An fp32 one covers 128, as do four e8m0 ones in an int32.
-  [[nodiscard]] Shape y_scale(bool is_e8m0) const {
+  [[nodiscard]] TensorShape y_scale(bool is_e8m0) const {
     return {leading, {groups_of(is_e8m0 ? 32 : 128, hidden)}};
   }
 

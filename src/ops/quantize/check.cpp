@@ -7,7 +7,7 @@ namespace sennit::quantize {
 namespace {
 
 // The fields that x and the block decide, and the shape of the scales.
-std::pair<QuantizeParams, Shape> measure(const Argument& x, const int64_t* block) {
+std::pair<QuantizeParams, TensorShape> measure(const Argument& x, const int64_t* block) {
   QuantizeParams p{};
   p.type = x.expect_type({Type::kBFloat16, Type::kFloat16, Type::kFloat32});
   const size_t index = block_index(block);

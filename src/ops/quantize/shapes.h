@@ -31,7 +31,7 @@ inline size_t block_index(const int64_t* block) {
 }
 
 // It checks x too, so a wrong one never becomes a vast allocation.
-inline Shape scale_shape(Sizes x, BlockSizes block) {
+inline TensorShape scale_shape(Sizes x, BlockSizes block) {
   if (x.rank() == 0) {
     if (block.rows != BlockSizes::kAll) refuse_shape("x", "[..., K]", x);
     return {};
@@ -41,11 +41,12 @@ inline Shape scale_shape(Sizes x, BlockSizes block) {
   for (const auto& [what, size] : {std::pair{"an M", leading.product()}, {"a K", x.back()}}) {
     if (!size.is_known_outside(0, SENNIT_FP8_MAX_SIZE)) continue;
     fail(SENNIT_INVALID_VALUE, "x: expected {} of at most {}, got shape {}", what, SENNIT_FP8_MAX_SIZE,
-         Shape(x).text());
+         TensorShape(x).text());
   }
   if (block.rows == BlockSizes::kAll) return {};
   const Size columns = block.columns == BlockSizes::kAll ? 1 : groups_of(block.columns, x.back());
-  return block.rows > 1 ? Shape({}, {groups_of(block.rows, x[0]), columns}) : Shape(leading, {columns});
+  return block.rows > 1 ? TensorShape({}, {groups_of(block.rows, x[0]), columns})
+                        : TensorShape(leading, {columns});
 }
 
 }  // namespace sennit::quantize
