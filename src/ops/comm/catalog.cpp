@@ -118,6 +118,8 @@ Description<GpuCall<ControlParams>> describe_control(const char* name, const cha
   return op;
 }
 
+constexpr int kSpoilBlocks = 256;
+
 auto describe_skip() { return describe_control<SkipParams>("comm.skip", "comm_skip"); }
 auto describe_spoil() { return describe_control<SpoilParams, kSpoilBlocks>("comm.spoil", "comm_spoil"); }
 auto describe_probe() { return describe_control<ProbeParams>("comm.probe", "comm_probe"); }
@@ -168,8 +170,6 @@ Description<FusedCall> describe_fused() {
   }
   return op;
 }
-
-constexpr int kSpoilBlocks = 256;
 
 }  // namespace
 
