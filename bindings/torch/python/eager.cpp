@@ -112,7 +112,12 @@ class EagerCall final : Outputs, Context {
     // Such a view stands for its memory's negation, as z.conj().imag does.
     if (is_true(call(known->is_neg.get(), current_).get())) throw Declined{};
     const DLTensor& view = views_[field.index] = view_of(current_);
-    if (lacks_memory(view, to_integer(call(known->storage_offset.get(), current_).get()))) throw Declined{};
+    // Asking for the offset takes time, and no tensor's comes near the addresses of most memory.
+    constexpr uintptr_t kPastAnyOffset = uintptr_t{1} << 45;
+    if (reinterpret_cast<uintptr_t>(view.data) < kPastAnyOffset &&
+        lacks_memory(view, to_integer(call(known->storage_offset.get(), current_).get()))) {
+      throw Declined{};
+    }
     if (!device_) device_ = view.device;
     return &view;
   }
