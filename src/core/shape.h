@@ -3,6 +3,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <initializer_list>
 #include <optional>
@@ -21,7 +22,7 @@ class Size;
 // The arithmetic of a compiler that traces a model before its sizes are known.
 class Symbols {
  public:
-  enum class Operation : uint8_t { kAdd, kMultiply, kDivide, kRemainder, kEqual };
+  enum class Operation : uint8_t { kAdd, kMultiply, kDivide, kRemainder, kMax, kEqual };
 
   // kEqual gives 0 or 1, which the compiler from then on assumes.
   virtual Size apply(Operation operation, Size a, Size b) = 0;
@@ -51,6 +52,9 @@ class Size {
   friend Size operator/(Size a, Size b) { return known(a, b) ? a.value_ / b.value_ : trace(kDivide, a, b); }
   friend Size operator%(Size a, Size b) {
     return known(a, b) ? a.value_ % b.value_ : trace(kRemainder, a, b);
+  }
+  friend Size larger(Size a, Size b) {
+    return known(a, b) ? std::max(a.value_, b.value_) : trace(kMax, a, b);
   }
   friend bool operator==(Size a, Size b) {
     return known(a, b) ? a.value_ == b.value_ : trace(kEqual, a, b).value_ != 0;

@@ -51,18 +51,13 @@ SENNIT_DEVICE void system_acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQU
 #else
 
 template <class T>
-SENNIT_DEVICE auto system_word(T& word) {
-  return cuda::atomic_ref<T, cuda::thread_scope_system>(word);
-}
-
-template <class T>
 SENNIT_DEVICE T load_system(T& word) {
-  return system_word(word).load(cuda::memory_order_relaxed);
+  return __nv_atomic_load_n(&word, __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_SYSTEM);
 }
 
 template <class T>
 SENNIT_DEVICE void store_system(T& word, T value) {
-  system_word(word).store(value, cuda::memory_order_relaxed);
+  __nv_atomic_store_n(&word, value, __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_SYSTEM);
 }
 
 // Two words in one access. Each is atomic, and the pair is not.
@@ -84,7 +79,8 @@ SENNIT_DEVICE bool set_if_zero(uint32_t& word, uint32_t value) {
 }
 
 SENNIT_DEVICE void swap_if(uint64_t& word, uint64_t expected, uint64_t value) {
-  system_word(word).compare_exchange_strong(expected, value, cuda::memory_order_relaxed);
+  __nv_atomic_compare_exchange_n(&word, &expected, value, false, __NV_ATOMIC_RELAXED, __NV_ATOMIC_RELAXED,
+                                 __NV_THREAD_SCOPE_SYSTEM);
 }
 
 SENNIT_DEVICE uint64_t fetch_add(uint64_t& word, uint64_t value) {

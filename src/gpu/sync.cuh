@@ -3,11 +3,6 @@
 
 #include "gpu/lanes.cuh"
 
-#ifndef SENNIT_AMD
-#include <cuda/atomic>
-#include <cuda/ptx>
-#endif
-
 namespace sennit::gpu {
 
 #ifdef SENNIT_AMD
@@ -57,15 +52,10 @@ struct NamedBarrier {
   }
 };
 
-// A word that blocks share.
-template <class T>
-SENNIT_DEVICE auto shared_word(T& word) {
-  return cuda::atomic_ref<T, cuda::thread_scope_device>(word);
-}
-
+// These are nvcc's own atomics, since <cuda/atomic> would take a third of each kernel's time to compile.
 template <class T>
 SENNIT_DEVICE T peek(T& word) {
-  return shared_word(word).load(cuda::memory_order_relaxed);
+  return __nv_atomic_load_n(&word, __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_DEVICE);
 }
 
 // Reads a word that other blocks are writing. A load would leave a copy in this half of the H100's L2,
@@ -88,17 +78,21 @@ SENNIT_DEVICE void count_and_release(uint32_t& counter) {
 // Makes the reads that `poll` has done acquire, with no second trip to L2.
 SENNIT_DEVICE void acquire_fence() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("fence.acquire.gpu;" ::: "memory");  // which CUDA 12.8's cuda::ptx lacks
+  asm volatile("fence.acquire.gpu;" ::: "memory");
 #else
-  cuda::ptx::fence(cuda::ptx::sem_acq_rel, cuda::ptx::scope_gpu);
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
 #endif
 }
 
-SENNIT_DEVICE uint64_t nanoseconds() { return cuda::ptx::get_sreg_globaltimer(); }
+SENNIT_DEVICE uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
 
 // Tells the host, which reads `flag` before each call, that a wait ran out.
 SENNIT_DEVICE void report_timeout(uint32_t* flag) {
-  cuda::atomic_ref<uint32_t, cuda::thread_scope_system>(*flag).store(1, cuda::memory_order_relaxed);
+  __nv_atomic_store_n(flag, 1U, __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_SYSTEM);
 }
 
 // 16 bytes that blocks share, moved as one. For sm_90 and later.

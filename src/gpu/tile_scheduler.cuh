@@ -3,7 +3,7 @@
 
 #include "gpu/lanes.cuh"
 
-#ifndef SENNIT_AMD
+#if __CUDA_ARCH__ >= 900
 #include <cuda/ptx>
 #endif
 
@@ -23,7 +23,7 @@ SENNIT_DEVICE TilePlace place_in_bands(uint32_t index, uint32_t rows, uint32_t c
   return {first + index % band_tiles % height, index % band_tiles / height};
 }
 
-#ifndef SENNIT_AMD
+#if __CUDA_ARCH__ >= 900
 
 // For a persistent kernel on sm_90: each cluster takes every so-manyth tile, and each role walks them alone.
 // `Tiles` has count() and at(index), which gives a struct of 32-bit words. They may read device memory, as

@@ -26,7 +26,6 @@ def _argument(parameter, tensor):
 
 def _registered():
     names = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("sennit::"))
-    names = [name for name in names if not name.startswith("sennit::_empty_")]  # they only allocate
     ops = (getattr(torch.ops.sennit, name.removeprefix("sennit::")).default for name in names)
     return [op for op in ops if any("Tensor" in str(parameter.type) for parameter in op._schema.arguments)]
 

@@ -19,7 +19,7 @@ void each_stride(const Output& output, const Put& put) {
   Size stride = 1;
   while (dense-- > 0) {
     put(dense, stride);
-    if (dense > 0 && !(shape[dense] == 0)) stride = stride * shape[dense];
+    if (dense > 0) stride = stride * larger(shape[dense], 1);
   }
 }
 

@@ -14,7 +14,7 @@ struct CommCall : Call, comm::Args {
 
 struct Collective final : CommCall {
   int kind = SENNIT_COMM_ALL_REDUCE;
-  int32_t world_size = 1;
+  int32_t world_size = 1;  // no upper bound: the route through torch.distributed asks for shapes too
 
   void make_outputs(Outputs& outputs) override {
     if (world_size < 1) fail(SENNIT_INVALID_VALUE, "world_size: expected at least 1, got {}", world_size);

@@ -17,7 +17,7 @@ void supply_absent_scale(Context& context, const DLTensor& a, const DLTensor& b,
       scale_a != nullptr ? std::array{m, blocks(k)} : std::array{blocks(k), blocks(n)};
   const std::array by_row = scale_a != nullptr ? std::array{m, int64_t{1}} : std::array{int64_t{1}, n};
   const Dims given = shape_of(scale_a != nullptr ? *scale_a : *scale_b);
-  if (by_block == by_row || !std::ranges::equal(given, by_block)) return;
+  if (by_block == by_row || by_block[0] * by_block[1] == 1 || !std::ranges::equal(given, by_block)) return;
   (scale_a != nullptr ? scale_b : scale_a) = context.one();
 }
 

@@ -28,6 +28,10 @@ class PythonSymbols final : public Symbols {
     if (operation == Operation::kEqual) {
       return is_true(Ref(PyObject_RichCompare(left.get(), right.get(), Py_EQ)).get()) ? 1 : 0;
     }
+    if (operation == Operation::kMax) {  // a comparison would have the compiler assume its outcome
+      const Ref torch(PyImport_ImportModule("torch"));
+      return size_of(Ref(PyObject_CallMethod(torch.get(), "sym_max", "OO", left.get(), right.get())));
+    }
     const std::array operators{PyNumber_Add, PyNumber_Multiply, PyNumber_FloorDivide, PyNumber_Remainder};
     return size_of(Ref(operators.at(static_cast<size_t>(operation))(left.get(), right.get())));
   }

@@ -8,7 +8,8 @@ namespace sennit::binding {
 namespace {
 
 // Of fixed size, so that running out of memory can be reported too.
-thread_local std::array<char, 2048> last_error{};
+using Text = std::array<char, 2048>;
+thread_local Text last_error{};
 
 // A new handle, since the caller's is borrowed.
 OptionalTensor share(const void* tensor) {
@@ -84,6 +85,10 @@ int32_t call_from_shim(size_t signature, int revision, std::initializer_list<Wor
   try {
     run(signatures()[signature], revision, {words.begin()});
     return AOTI_TORCH_SUCCESS;
+  } catch (const Error& error) {
+    Text text{};
+    std::snprintf(text.data(), text.size(), "%s (Sennit status %d)", error.what(), error.status());
+    return report(signature, text.data());
   } catch (const std::exception& error) {
     return report(signature, error.what());
   } catch (...) {

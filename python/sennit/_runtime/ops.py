@@ -17,8 +17,6 @@ Values = tuple[Any, ...]
 Names = Mapping[str, str] | None
 Layout = tuple[Sequence[int], Sequence[int] | None, torch.dtype]
 
-_DECIDING_TYPES = ("Tensor", "int", "ScalarType")  # of the arguments on which a shape may depend
-
 
 class DeclaredOp:
     """One torch op. A call takes `options`, which may stop short, and all other arguments as `values`."""
@@ -35,6 +33,7 @@ class DeclaredOp:
         eager: Callable[[Values, Values], Any],
         describe_outputs: Callable[[dict[str, Any], Values], dict[str, Layout]],
     ) -> None:
+        self.name = name
         self.op: schemas.Op = getattr(torch.ops.sennit, name).default
         self.defaults = dict(options)
         self.results = results
@@ -62,9 +61,9 @@ class DeclaredOp:
 
     def empty(self, outputs: Sequence[str], names: Names = None, **arguments: Any) -> list[Tensor]:
         """Some outputs, uninitialised, from the few arguments that decide their shapes."""
-        if is_dynamo_compiling():  # it cannot trace the binding
-            traced: list[Tensor] = self._empty_op(outputs, **arguments)
-            return traced
+        if is_dynamo_compiling():
+            _hide_from_dynamo()
+            return _empty(self.name, outputs, **arguments)
         try:
             return self._allocate(outputs, **arguments)
         except RuntimeError as error:
@@ -75,16 +74,6 @@ class DeclaredOp:
             return list(self._layouts(arguments)[1][output][0])
         except RuntimeError as error:
             raise calls.as_raised(error, None) or error from None
-
-    def pair_with(self, out: "DeclaredOp") -> None:
-        self.out = out
-        kinds = ((p.name, schemas.base_type(p)) for p in torch_private.schema(self.op).arguments)
-        deciding = ", ".join(f"{kind}? {name}=None" for name, kind in kinds if kind in _DECIDING_TYPES)
-        name = schemas.LIBRARY.define(
-            f"_empty_{schemas.name(self.op)}(str[] outputs, *, {deciding}) -> Tensor[]"
-        )
-        schemas.LIBRARY.impl(name, self._allocate, "CompositeImplicitAutograd")
-        self._empty_op = getattr(torch.ops.sennit, name).default
 
     def _layouts(self, arguments: dict[str, Any]) -> tuple[Tensor, dict[str, Layout]]:
         """The first tensor, whose device the outputs share, and their layouts."""
@@ -102,6 +91,16 @@ class DeclaredOp:
         _expect_one_device(arguments)
         results = self._allocate(self.results, **arguments)
         return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _empty(op: str, outputs: Sequence[str], **arguments: Any) -> list[Tensor]:
+    return DECLARED[op]._allocate(outputs, **arguments)
+
+
+@torch_private.run_while_tracing
+def _hide_from_dynamo() -> None:
+    """Dynamo cannot trace the binding, and the stages after it can. Saying so earlier would import Dynamo."""
+    torch.compiler.allow_in_graph(_empty)
 
 
 def _new_empty(
@@ -158,5 +157,5 @@ def configure_eager() -> None:
 DECLARED = {signature[0]: DeclaredOp(*signature) for signature in _binding.signatures()}
 for _name, _op in DECLARED.items():
     if f"{_name}_out" in DECLARED:
-        _op.pair_with(DECLARED[f"{_name}_out"])
+        _op.out = DECLARED[f"{_name}_out"]
 configure_eager()

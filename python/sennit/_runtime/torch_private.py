@@ -163,6 +163,12 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
+def run_while_tracing(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def compilations() -> int:
     """A number that grows whenever Dynamo compiles."""
     return sum(map(len, torch._dynamo.utils.compilation_time_metrics.values()))

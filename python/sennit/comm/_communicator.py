@@ -291,9 +291,9 @@ class Communicator:
             if not isinstance(dim, int):
                 raise TypeError(f"dim: expected an integer, got {type(dim).__name__}")
             calls.expect_tensor("x", x)
+            ops.expect_summable(op, x)
             if not torch.compiler.is_compiling():
                 return self._run(op, x, dim, out)
-            ops.expect_summable(op, x)
             result = self._run(op, x, dim, None)  # only a functional op is kept in order
             return result if out is None else ops.expect_output(out, x, list(result.shape)).copy_(result)
         except Exception:
