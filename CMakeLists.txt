@@ -7,6 +7,7 @@ project(Sennit VERSION ${CMAKE_MATCH_1}.${CMAKE_MATCH_2}.${CMAKE_MATCH_3} LANGUA
 option(SENNIT_TORCH "Build the PyTorch binding" OFF)
 option(SENNIT_TESTS "Build the C++ tests and the examples" OFF)
 option(SENNIT_FUZZERS "Build the fuzzers, which need Clang" OFF)
+option(SENNIT_UNITY "Compile each folder's sources together, which takes half the time" ON)
 set(SENNIT_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -30,6 +31,7 @@ if(SENNIT_SANITIZE)
 endif()
 
 include(cmake/Dependencies.cmake)
+include(cmake/Unity.cmake)
 
 # Everything in the library, for the tools and tests that reach past the C ABI.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
@@ -40,6 +42,8 @@ target_link_libraries(sennit_internal PUBLIC sennit_dependencies)
 set(common_headers <algorithm> <atomic> <cmath> <filesystem> <functional> <map> <memory> <mutex> <optional> <set>
   <span> <vector> <fmt/ranges.h>)
 target_precompile_headers(sennit_internal PRIVATE ${common_headers})
+
+sennit_compile_by_folder(sennit_internal)
 
 add_library(sennit SHARED)
 add_library(Sennit::sennit ALIAS sennit)

@@ -43,3 +43,6 @@ target_link_options(sennit_python PRIVATE -Wl,--version-script=${PROJECT_SOURCE_
 set_target_properties(sennit_python PROPERTIES OUTPUT_NAME _binding PREFIX "" SUFFIX .abi3.so
   INSTALL_RPATH $ORIGIN/../lib)
 install(TARGETS sennit_python LIBRARY DESTINATION _runtime)
+
+set_target_properties(sennit_declarations sennit_torch sennit_python PROPERTIES UNITY_BUILD ${SENNIT_UNITY}
+  UNITY_BUILD_BATCH_SIZE 0)

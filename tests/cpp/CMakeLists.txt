@@ -7,18 +7,18 @@ target_compile_definitions(sennit_tests PRIVATE SENNIT_SOURCE_DIR="${PROJECT_SOU
 target_link_libraries(sennit_tests PRIVATE sennit_internal sennit_hip_double GTest::gtest_main)
 target_precompile_headers(sennit_tests PRIVATE ${common_headers} <gtest/gtest.h>)
 target_compile_options(sennit_tests PRIVATE $<$<CONFIG:Release>:-Og>)
+sennit_compile_by_folder(sennit_tests)
 gtest_discover_tests(sennit_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 
 # The collectives' host code under ThreadSanitizer. The rest of the library is linked as it was built.
-set(threaded "src/ops/comm/(api|communicator|cpu/.*|fault|handle|registry)\\.cpp")
 file(GLOB_RECURSE comm_sources ${PROJECT_SOURCE_DIR}/src/ops/comm/*.cpp)
-list(FILTER comm_sources INCLUDE REGEX ${threaded})
 add_executable(sennit_comm_races EXCLUDE_FROM_ALL ${comm_sources} comm/stress_test.cpp)
 target_include_directories(sennit_comm_races PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(sennit_comm_races PRIVATE -fsanitize=thread -O1 -g1)
 target_link_options(sennit_comm_races PRIVATE -fsanitize=thread)
 target_link_libraries(sennit_comm_races PRIVATE
-  "$<FILTER:$<TARGET_OBJECTS:sennit_internal>,EXCLUDE,${threaded}|cmake_pch>" sennit_dependencies GTest::gtest_main)
+  "$<FILTER:$<TARGET_OBJECTS:sennit_internal>,EXCLUDE,src.ops.comm|cmake_pch>" sennit_dependencies GTest::gtest_main)
+sennit_compile_by_folder(sennit_comm_races)
 add_dependencies(sennit_comm_races sennit_internal)
 
 # The examples are built as a user builds them: against an installed Sennit, in a project of their own.

@@ -1,0 +1,17 @@
+# Most of a source's time goes into fmt and the standard library, which a folder's sources can share.
+function(sennit_compile_by_folder target)
+  if(NOT SENNIT_UNITY)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  # A CPU back end's sources each have their own instruction set.
+  list(FILTER sources EXCLUDE REGEX "/src/ops/[a-z_]+/cpu/|/simd_test")
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE path)
+    string(REGEX REPLACE "/((cuda|hip|cpu|portable|sm90)/)?[^/]*$" "" folder ${path})
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
