@@ -6,7 +6,7 @@ target_include_directories(sennit_tests PRIVATE . ${PROJECT_SOURCE_DIR}/bindings
 target_compile_definitions(sennit_tests PRIVATE SENNIT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(sennit_tests PRIVATE sennit_internal sennit_hip_double GTest::gtest_main)
 target_precompile_headers(sennit_tests PRIVATE ${common_headers} <gtest/gtest.h>)
-target_compile_options(sennit_tests PRIVATE $<$<CONFIG:Release>:-Og>)
+target_compile_options(sennit_tests PRIVATE -Og)
 sennit_compile_by_folder(sennit_tests)
 gtest_discover_tests(sennit_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 
@@ -17,7 +17,7 @@ target_include_directories(sennit_comm_races PRIVATE ${PROJECT_SOURCE_DIR}/inclu
 target_compile_options(sennit_comm_races PRIVATE -fsanitize=thread -O1 -g1)
 target_link_options(sennit_comm_races PRIVATE -fsanitize=thread)
 target_link_libraries(sennit_comm_races PRIVATE
-  "$<FILTER:$<TARGET_OBJECTS:sennit_internal>,EXCLUDE,src.ops.comm|cmake_pch>" sennit_dependencies GTest::gtest_main)
+  "$<FILTER:$<TARGET_OBJECTS:sennit_internal>,EXCLUDE,src/ops/comm/|src_ops_comm_|cmake_pch>" sennit_dependencies GTest::gtest_main)
 sennit_compile_by_folder(sennit_comm_races)
 add_dependencies(sennit_comm_races sennit_internal)
 
