@@ -1,5 +1,7 @@
 """One model that makes every kind of call, since each compilation takes many seconds."""
 
+import re
+
 import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, scaled_mm
@@ -186,3 +188,8 @@ class EveryCall(torch.nn.Module):
             for index, tensor in enumerate(tensors)
             if tensor is not None
         }
+
+
+def shim_symbol(prototype):
+    """That of an op that has gained options is in a label at the end."""
+    return re.findall(r"aoti_torch_\w+", prototype)[-1]

@@ -12,7 +12,7 @@ from mhc.checks import assert_accurate
 from sennit._runtime.native import PREFIX
 from sennit._runtime.ops import DECLARED
 
-from .cases import BOUNDARIES, E4M3, LISTS, PRODUCTS, make_inputs
+from .cases import BOUNDARIES, E4M3, LISTS, PRODUCTS, make_inputs, shim_symbol
 
 pytestmark = pytest.mark.compile
 
@@ -42,7 +42,8 @@ def test_the_generated_code_calls_every_shim_and_nothing_else_computes(package, 
     imported = set(output_of("nm", "-D", "-u", "--format=just-symbols", library).split())
     # PyTorch's own shims have this prefix too, so its _scaled_mm would show here.
     ops = {name for name in imported if re.match(rf"aoti_torch_{target}_(sennit|_scaled_mm)", name)}
-    assert ops == {f"aoti_torch_{target}_{name}" for name, op in DECLARED.items() if op.shims}
+    symbols = {shim_symbol(prototype) for op in DECLARED.values() for prototype in op.shims}
+    assert ops == {symbol for symbol in symbols if symbol.startswith(f"aoti_torch_{target}_")}
     assert not [
         name for name in imported if re.match("aoti_torch_proxy_executor|.*_call_dispatcher|_?Py", name)
     ]

@@ -1,6 +1,7 @@
 """What the helper gives Inductor."""
 
 import os
+import re
 import shlex
 import subprocess
 
@@ -9,23 +10,26 @@ import torch
 from sennit import aoti
 from sennit._runtime.native import PREFIX
 
+from .cases import shim_symbol
+
 SHIMS = "aot_inductor.custom_ops_to_c_shims"
 LIBRARIES = "aot_inductor.custom_op_libs"
 
 
-def test_every_forward_mhc_and_fp8_op_has_prototypes():
+def test_every_op_that_a_package_can_call_has_prototypes():
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("sennit::sennit_")}
-    names.remove("sennit::sennit_mhc_backward")  # a package only runs forward
-    wanted = {name for name in names if "_mhc_" in name or "_fp8_" in name}
+    # A package only runs forward, and has no way to hold a communicator.
+    wanted = {name for name in names if "_comm_" not in name and not name.endswith("_backward")}
     assert {op.name() for op in aoti.inductor_configs()[SHIMS]} == wanted != set()
 
 
-def test_the_header_declares_each_prototype_that_the_schemas_give():
+def test_the_header_declares_each_prototype_that_inductor_gets():
     """Each function is used before it is declared for the second time."""
-    prototypes = [prototype for pair in aoti.inductor_configs()[SHIMS].values() for prototype in pair]
-    names = [prototype.partition("(")[0].split()[-1] for prototype in prototypes]
-    lines = ["#include <sennit/aoti.h>", *(f"extern __typeof__({name}) {name}" + ";" for name in names)]
-    source = "\n".join(lines + [f"{prototype};" for prototype in prototypes])
+    lines = ["#include <sennit/aoti.h>"]
+    for prototype in (each for pair in aoti.inductor_configs()[SHIMS].values() for each in pair):
+        parameters, symbol = re.search(r"\(.*?\)", prototype)[0], shim_symbol(prototype)
+        lines += [f"extern __typeof__({symbol}) {symbol};", f"int32_t {symbol}{parameters};"]
+    source = "\n".join(lines)
     command = [
         *shlex.split(os.environ.get("CC", "cc")),
         "-fsyntax-only",
