@@ -22,6 +22,7 @@ constexpr std::string_view kRule = R"(rule compile
   command = rm -f $out && $compile -o $out.part > $out.log 2>&1 $
       && mv $out.part $out && cat $out.log
   depfile = $out.d
+  deps = gcc
 )";
 
 fs::path beside(const fs::path& object, std::string_view suffix) {
@@ -53,20 +54,14 @@ Hashes hash_sources(const fs::path& sources) {
   return hashes;
 }
 
-// Those of `sources` that a make-style dependency file names. The toolkit's headers go with its version.
-Hashes inputs_of(std::string_view depfile, const Hashes& sources) {
+// Those of `sources` that Ninja has recorded for an object. The toolkit's headers go with its version.
+Hashes inputs_of(const fs::path& object, Command ninja, const Hashes& sources) {
+  ninja.arguments.insert(ninja.arguments.end(), {"-t", "deps", object.filename()});
+  const std::string listing = run(ninja).output;
   Hashes inputs;
-  std::string word;
-  for (size_t i = 0; i < depfile.size(); ++i) {
-    const char c = depfile[i];
-    const char next = i + 1 < depfile.size() ? depfile[i + 1] : '\n';
-    const bool escapes = (c == '\\' && (next == ' ' || next == '#')) || (c == '$' && next == '$');
-    const bool separates = c == ' ' || c == '\n' || (c == '\\' && next == '\n');
-    if (!separates) word += escapes ? depfile[++i] : c;
-    if (!separates && i + 1 < depfile.size()) continue;
-    if (const auto found = sources.find(fs::path(word).lexically_normal()); found != sources.end())
+  for (const std::string_view line : split(listing, '\n')) {
+    if (const auto found = sources.find(std::string(trim(line))); found != sources.end())
       inputs.insert(*found);
-    word.clear();
   }
   return inputs;
 }
@@ -100,7 +95,7 @@ class Entry {
   }
 
   // After Ninja. Returns why the job failed, or nothing.
-  std::string collect(const Hashes& sources) {
+  std::string collect(const Command& ninja, const Hashes& sources) {
     constexpr size_t kLogShown = 1500;
     const fs::path log_path = beside(object_, ".log");
     const std::string log = fs::exists(log_path) ? read_file(log_path, kMostSourceBytes) : "";
@@ -114,7 +109,7 @@ class Entry {
     compilation_.was_cached = built_at_ == fs::last_write_time(object_);
     if (compilation_.was_cached) return {};
     Receipt receipt{compilation_.target, compilation_.compiler.version, sha256(compilation_.bytes),
-                    inputs_of(read_file(beside(object_, ".d"), kMostSourceBytes), sources)};
+                    inputs_of(object_, ninja, sources)};
     if (!receipt.inputs.contains(source_))
       return fmt::format("\n{}:\nthe compiler did not list its headers", title());
     write_atomically(beside(object_, kReceiptSuffix), to_text(receipt));
@@ -162,15 +157,15 @@ void compile_all(std::span<Compilation> compilations, const fs::path& sources, c
     script += entries.emplace_back(compilation, sources, folder).ninja_edge();
   write_atomically(folder / kNinjaFile, script);
 
+  const Command in_cache{{*ninja, "-C", folder, "-f", std::string(kNinjaFile)}};
   // Ninja and its compilers hold the lock too, in case this process is killed and they live on.
-  Command command{{*ninja, "-C", folder, "-f", std::string(kNinjaFile), "-k", "0"},
-                  options.show_progress,
-                  lock.descriptor()};
+  Command command{in_cache.arguments, options.show_progress, lock.descriptor()};
+  command.arguments.emplace_back("-k0");
   if (options.parallel > 0) command.arguments.push_back(fmt::format("-j{}", options.parallel));
   const Outcome outcome = run(command);
 
   std::string failures;
-  for (Entry& entry : entries) failures += entry.collect(hashes);
+  for (Entry& entry : entries) failures += entry.collect(in_cache, hashes);
   if (!failures.empty())
     fail(SENNIT_PACK_ERROR, "kernels failed to compile, and nothing was published:{}", failures);
   if (!outcome.succeeded)
