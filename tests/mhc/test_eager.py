@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sennit import fp8
 from sennit._runtime import calls
 
 from .cases import BOUNDARY_OPS, DISTINCT_NUMBERS, OPS, each_dtype, each_form, each_tier, make_case
@@ -59,6 +60,35 @@ def test_a_plain_call_gives_the_ops_results_without_it(device, dispatched, op, d
         assert dispatched.pop()
         assert_same_bits(direct, expected)
         assert layouts(direct) == layouts(expected)
+
+
+@pytest.mark.parametrize("op", BOUNDARY_OPS)
+def test_out_is_filled_without_the_op_and_autograd_hears_of_it(device, dispatched, op):
+    case = make_case(device, 5, 256)
+    expected = case.run(op, quant="1x128")
+    out = case.run(op, quant="1x128")
+    out = out._replace(residual=None) if op == "pre" else out
+    out.poison()
+    stale = (out.y * torch.ones_like(out.y, requires_grad=True)).sum()
+    assert_same_bits(case.run(op, quant="1x128", out=out), expected)
+    assert not dispatched
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+def test_fp8_calls_and_their_lists_go_without_the_op(device, dispatched):
+    def run():
+        a, scale_a = fp8.quantize(torch.arange(512.0, device=device).view(2, 256), (1, 128))
+        w, scale_w = fp8.quantize(torch.eye(256, device=device), (128, 128))
+        alone = fp8.scaled_mm(a, w.t(), scale_a, scale_w.t())
+        bias = [None, torch.ones(256, device=device)]
+        return alone, *fp8.scaled_mm_list(a, [w.t()] * 2, scale_a, [scale_w.t()] * 2, bias)
+
+    direct = run()
+    assert not dispatched
+    with Dispatches():
+        assert all(map(torch.equal, direct, run()))
+    assert len(dispatched) == 4
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -85,7 +85,9 @@ enum class Forms : uint8_t { kBoth, kFunctional, kOut };
 struct Declaration {
   std::string name;  // AOTInductor drops the namespace from a shim's name, so it starts with "sennit_"
   Forms forms = Forms::kBoth;  // where there are both, the second is `name`_out
-  bool has_shims = true;
+  bool is_for_training = false;
+  // A package has no way to hold a communicator, and the fast path must not try a call that peers count.
+  bool is_collective = false;
   bool takes_any_type = false;  // PyTorch's packed and quantised ones too, for an op that only moves bytes
   char first_alias = 'a';       // the `_out` form's first output is Tensor(a!)
   std::deque<Field> fields{};   // in the schemas' order
@@ -93,6 +95,8 @@ struct Declaration {
 
   alignas(std::max_align_t) std::array<std::byte, kMostCallBytes> prototype{};
   Call* (*copy)(const void* from, void* to) = nullptr;
+
+  [[nodiscard]] bool has_shims() const { return !is_for_training && !is_collective; }
 };
 
 // Every op, in the order of declaration.

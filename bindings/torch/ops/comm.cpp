@@ -1,4 +1,4 @@
-// The collectives. `comm` is a sennit_comm, which a package has no way to hold, so they have no shims.
+// The collectives. `comm` is a sennit_comm.
 #include "declaration/declaration.h"
 #include "ops/comm/shapes.h"
 
@@ -34,7 +34,7 @@ struct Collective final : CommCall {
 
 void declare_collective(const char* name, int kind) {
   Declare<Collective> op(name);
-  op.declaration.has_shims = false;
+  op.declaration.is_collective = true;
   op.declaration.takes_any_type = kind == SENNIT_COMM_ALL_GATHER;
   op.call.kind = kind;
   op.input("x", op.call.x, Form::kElements);
@@ -54,7 +54,7 @@ struct Agree final : CommCall {
 
 void declare_agree() {
   Declare<Agree> op("sennit_comm_agree", Forms::kOut);
-  op.declaration.has_shims = false;
+  op.declaration.is_collective = true;
   op.declaration.takes_any_type = true;
   op.input("x", op.call.x, Form::kAsItIs);
   op.input("comm", op.call.comm);
@@ -68,7 +68,7 @@ struct Spoil final : CommCall {
 
 void declare_spoil() {
   Declare<Spoil> op("sennit_comm_spoil", Forms::kOut);
-  op.declaration.has_shims = false;
+  op.declaration.is_collective = true;
   op.declaration.takes_any_type = true;
   op.output("out", op.call.out, Form::kAsItIs);
   op.input("comm", op.call.comm);

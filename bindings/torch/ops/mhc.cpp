@@ -110,7 +110,7 @@ void declare_boundary(const char* name, MhcOp kind, bool reduces = false) {
   Boundary& call = op.call;
   call.op = kind;
   call.reduces = reduces;
-  op.declaration.has_shims = !reduces;  // a package has no way to hold a communicator
+  op.declaration.is_collective = reduces;
   const bool mixes = kind == MhcOp::kPostPre || kind == MhcOp::kPost;
   const bool has_x = mixes || kind == MhcOp::kExpandPre;
 
@@ -192,7 +192,7 @@ struct Backward final : Call, mhc::BackwardArgs {
 void declare_backward() {
   Declare<Backward> op("sennit_mhc_backward", Forms::kFunctional);
   Backward& call = op.call;
-  op.declaration.has_shims = false;  // a package only runs forward
+  op.declaration.is_for_training = true;
   for (const MhcInput& input : kInputs) {
     op.input(input.name, call.forward_call.*input.member, input.form).optional();
   }

@@ -1,5 +1,7 @@
 #include "python/eager.h"
 
+#include <forward_list>
+
 #include "declaration/frame.h"
 #include "runtime/tensors.h"
 
@@ -18,7 +20,7 @@ struct Exchange {
 // Never destroyed, since Python may end first.
 struct Torch {
   Ref tensor_type, parameter_type;
-  Ref is_grad_enabled, requires_grad, is_neg, storage_offset;
+  Ref is_grad_enabled, requires_grad, is_neg, storage_offset, increment_versions;
   Ref empty_on_cpu, empty_on_gpu;
   std::vector<Ref> watchers;  // functions, of which one is true while anything watches the ops
   std::vector<std::pair<DLDataType, Ref>> types;  // those that may be allocated
@@ -89,12 +91,13 @@ class EagerCall final : Outputs, Context {
 
   Ref run() {
     scope_.emplace(*device_);
-    frame_.call().make_outputs(*this);
+    if (signature_.is_functional) frame_.call().make_outputs(*this);
     frame_.call().prepare(*this);
     {
       const Unlocked unlocked;  // the CPU's kernels take long, and a launch may wait for room
       check(frame_.call().run());
     }
+    if (!filled_.empty()) call(known->increment_versions.get(), tuple(filled_, Ref::to).get());
     const auto or_none = [](Ref& result) {
       return result.get() != nullptr ? std::move(result) : Ref::to(Py_None);
     };
@@ -103,26 +106,19 @@ class EagerCall final : Outputs, Context {
   }
 
   // A Source for the frame. Anything but a plain value is declined: a subclass may stand for anything.
-  const DLTensor* tensor(const Field& field) {
-    if (current_ == Py_None && field.is_optional) return nullptr;
-    const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(current_));
-    if (type != known->tensor_type.get() && type != known->parameter_type.get()) throw Declined{};
-    if (grad_enabled_ && is_true(Ref(PyObject_GetAttr(current_, known->requires_grad.get())).get()))
-      throw Declined{};
-    // Such a view stands for its memory's negation, as z.conj().imag does.
-    if (is_true(call(known->is_neg.get(), current_).get())) throw Declined{};
-    const DLTensor& view = views_[field.index] = view_of(current_);
-    // Asking for the offset takes time, and no tensor's comes near the addresses of most memory.
-    constexpr uintptr_t kPastAnyOffset = uintptr_t{1} << 45;
-    if (reinterpret_cast<uintptr_t>(view.data) < kPastAnyOffset &&
-        lacks_memory(view, to_integer(call(known->storage_offset.get(), current_).get()))) {
-      throw Declined{};
-    }
-    if (!device_) device_ = view.device;
-    return &view;
-  }
+  const DLTensor* tensor(const Field& field) { return plain_tensor(field, current_, views_[field.index]); }
 
-  static TensorList tensors(const Field& /*field*/) { throw Declined{}; }
+  TensorList tensors(const Field& field) {
+    if (!PyList_CheckExact(current_)) throw Declined{};
+    std::vector<Ref> entries = items(current_);
+    Frame::check_length(field, std::ssize(entries));
+    TensorList list;
+    for (Ref& entry : entries) {
+      auto& [held, view] = listed_.emplace_front(std::move(entry), DLTensor{});
+      list.push_back(plain_tensor(field, held.get(), view));
+    }
+    return list;
+  }
 
   template <class T>
   std::optional<T> value(const Field& field) const {
@@ -131,6 +127,26 @@ class EagerCall final : Outputs, Context {
   }
 
  private:
+  const DLTensor* plain_tensor(const Field& field, PyObject* tensor, DLTensor& view) {
+    if (tensor == Py_None && field.is_optional) return nullptr;
+    const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+    if (type != known->tensor_type.get() && type != known->parameter_type.get()) throw Declined{};
+    if (grad_enabled_ && is_true(Ref(PyObject_GetAttr(tensor, known->requires_grad.get())).get()))
+      throw Declined{};
+    // Such a view stands for its memory's negation, as z.conj().imag does.
+    if (is_true(call(known->is_neg.get(), tensor).get())) throw Declined{};
+    view = view_of(tensor);
+    // Asking for the offset takes time, and no tensor's comes near the addresses of most memory.
+    constexpr uintptr_t kPastAnyOffset = uintptr_t{1} << 45;
+    if (reinterpret_cast<uintptr_t>(view.data) < kPastAnyOffset &&
+        lacks_memory(view, to_integer(call(known->storage_offset.get(), tensor).get()))) {
+      throw Declined{};
+    }
+    if (!device_) device_ = view.device;
+    if (field.role == Role::kOutput) filled_.push_back(tensor);
+    return &view;
+  }
+
   static int64_t plain(PyObject* value, std::type_identity<int64_t> /*type*/) {
     if (!PyLong_CheckExact(value)) throw Declined{};
     return to_integer(value);
@@ -183,6 +199,8 @@ class EagerCall final : Outputs, Context {
   std::optional<DLDevice> device_;
   std::optional<DeviceScope> scope_;
   std::array<DLTensor, kMostFields> views_;
+  std::forward_list<std::pair<Ref, DLTensor>> listed_;
+  std::vector<PyObject*> filled_;  // autograd is told that these have changed
   std::array<Ref, 16> results_;
   Ref workspace_;
 };
@@ -209,6 +227,7 @@ void configure_eager(PyObject* parts) {
                     Ref(PyUnicode_InternFromString("requires_grad")),
                     part("is_neg"),
                     part("storage_offset"),
+                    part("increment_versions"),
                     part("empty_on_cpu"),
                     part("empty_on_gpu"),
                     items(part("watchers").get()),
@@ -219,7 +238,8 @@ void configure_eager(PyObject* parts) {
 Ref call_eagerly(const Signature& signature, PyObject* values, PyObject* options) {
   const auto is_watching = [](const Ref& watcher) { return is_true(call(watcher.get()).get()); };
   try {
-    if (known != nullptr && std::ranges::none_of(known->watchers, is_watching)) {
+    if (known != nullptr && !signature.op->is_collective &&
+        std::ranges::none_of(known->watchers, is_watching)) {
       EagerCall eager(signature);
       eager.take(values, options);
       return eager.run();

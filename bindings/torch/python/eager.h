@@ -12,8 +12,8 @@ namespace sennit::binding::python {
 // is declined.
 void configure_eager(PyObject* parts);
 
-// `values` is a tuple of a functional op's arguments but its options, and `options` a tuple of those.
-// Returns what the op would, or None.
+// `values` is a tuple of an op's arguments but its options, and `options` a tuple of those.
+// Returns what the op would, with an empty tuple for nothing, or else None.
 Ref call_eagerly(const Signature& signature, PyObject* values, PyObject* options);
 
 }  // namespace sennit::binding::python

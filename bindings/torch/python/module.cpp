@@ -54,7 +54,7 @@ Ref describe(const Signature& signature) {
                                                                         : PyLong_FromDouble(value)));
   };
   std::vector<std::string> shims;
-  if (signature.op->has_shims) shims = {signature.shim_prototype("cpu"), signature.shim_prototype("cuda")};
+  if (signature.op->has_shims()) shims = {signature.shim_prototype("cpu"), signature.shim_prototype("cuda")};
   return tuple_of(from_text(signature.name), tuple(options, name_and_default), tuple(signature.results, name),
                   tuple(shims, from_text), bound(methods[0]), bound(methods[1]));
 }

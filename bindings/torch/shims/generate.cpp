@@ -24,7 +24,7 @@ void write_shims(std::ostream& header, std::ostream& source) {
   source << "// Written by the build from the ops' declarations.\n#include \"shims/shim.h\"\n";
   for (size_t index = 0; index < signatures().size(); ++index) {
     const Signature& signature = signatures()[index];
-    for (int revision = 0; signature.op->has_shims && revision <= signature.revision(); ++revision) {
+    for (int revision = 0; signature.op->has_shims() && revision <= signature.revision(); ++revision) {
       const Signature shim = signature.at(revision);
       if (shim.revision() == revision) write_shim(index, shim, header, source);
     }

@@ -48,7 +48,7 @@ class DeclaredOp:
         torch.library.register_fake(self.op, self._fake, lib=schemas.LIBRARY)
 
     def __call__(self, values: Values, options: Values = (), names: Names = None) -> Any:
-        """A functional op's results, by the fast path where that serves."""
+        """The op's results, by the fast path where that serves."""
         results = None if is_dynamo_compiling() else self.eager(values, options)
         return self.dispatch(values, options, names) if results is None else results
 
@@ -139,6 +139,7 @@ def configure_eager() -> None:
                 "is_grad_enabled": torch.is_grad_enabled,
                 "is_neg": Tensor.is_neg,
                 "storage_offset": Tensor.storage_offset,
+                "increment_versions": torch_private.increment_versions,
                 "empty_on_cpu": on_cpu,
                 "empty_on_gpu": on_gpu,
                 "watchers": torch_private.op_watchers(),

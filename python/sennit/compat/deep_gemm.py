@@ -110,7 +110,7 @@ def mega_mhc(
     )
     options = (hc_norm_eps, hc_pre_eps, hc_post_scale, sinkhorn_eps, num_sinkhorn_iters)
     outputs = (new_residual, new_prev_mix, new_post_mix, new_comb_res_mix, y_bf16, y_fp8, y_scale, *shared)
-    mhc_ops.POST_PRE.out.dispatch((*tensors, *outputs), (*options, rmsnorm_eps, rmsnorm_scale), names)
+    mhc_ops.POST_PRE.out((*tensors, *outputs), (*options, rmsnorm_eps, rmsnorm_scale), names)
 
 
 def _expect_together(first_name: str, first: object, second_name: str, second: object) -> None:

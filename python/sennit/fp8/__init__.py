@@ -97,7 +97,7 @@ def scaled_mm(
     if out is None:
         out = _empty_result(calls.expect_tensor("a", a), calls.expect_tensor("b", b), out_dtype)
     calls.expect_tensor("out", out, out_dtype)
-    _ops.SCALED_MM.out.dispatch((*inputs, flags, out, amax_out))
+    _ops.SCALED_MM.out((*inputs, flags, out, amax_out))
     return out
 
 
@@ -130,7 +130,7 @@ def scaled_mm_list(
     outs = [_empty_result(a, weight, dtypes[i], f"b[{i}]") for i, weight in enumerate(weights)]
 
     flags = _flags(use_fast_accum, batch_invariant)
-    _ops.SCALED_MM_LIST_OUT.dispatch((a, weights, scale_a, scales, biases, result_scales, flags, outs))
+    _ops.SCALED_MM_LIST_OUT((a, weights, scale_a, scales, biases, result_scales, flags, outs))
     return outs
 
 

@@ -119,7 +119,7 @@ def _post_pre(
     if out is None:
         return Boundary(*op.dispatch((*inputs, cast, return_y), options))
     out = _complete(op, out, cast, return_y, residual=inputs[1])
-    op.out.dispatch((*inputs, *out, None, None), options, _OUT_NAMES)
+    op.out((*inputs, *out, None, None), options, _OUT_NAMES)
     return out
 
 
@@ -150,7 +150,7 @@ def pre(
     if out is None:
         return Boundary(residual, *_ops.PRE((*inputs, cast, return_y), options))
     out = _complete(_ops.PRE, out, cast, return_y, residual=residual)
-    _ops.PRE.out.dispatch((*inputs, *out[1:]), options, _OUT_NAMES)
+    _ops.PRE.out((*inputs, *out[1:]), options, _OUT_NAMES)
     return out
 
 
@@ -181,7 +181,7 @@ def expand_pre(
     if out is None:
         return Boundary(*_ops.EXPAND_PRE((*inputs, cast, return_y), options, {"new_residual": "x"}))
     out = _complete(_ops.EXPAND_PRE, out, cast, return_y, x=x, fn=fn)
-    _ops.EXPAND_PRE.out.dispatch((*inputs, *out), options, _OUT_NAMES)
+    _ops.EXPAND_PRE.out((*inputs, *out), options, _OUT_NAMES)
     return out
 
 
@@ -194,7 +194,7 @@ def post(
     if out is None:
         new_residual: Tensor = _ops.POST(inputs)
         return new_residual
-    _ops.POST.out.dispatch((*inputs, out), names={"new_residual": "out"})
+    _ops.POST.out((*inputs, out), names={"new_residual": "out"})
     return out
 
 
@@ -222,7 +222,7 @@ def head(
     if out is None:
         y: Tensor = _ops.HEAD(inputs, options)
         return y
-    _ops.HEAD.out.dispatch((*inputs, out), options, {"y": "out"})
+    _ops.HEAD.out((*inputs, out), options, {"y": "out"})
     return out
 
 
