@@ -1,5 +1,8 @@
 """The declarations' shapes serve a compiler without tying it down, and leave nothing private in its graph."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -66,3 +69,8 @@ def test_a_meta_tensor_of_a_type_that_cannot_be_summed_is_refused():
 
 def test_a_group_too_large_for_the_direct_route_has_shapes():
     assert comm_ops.output_shape(comm_ops.ALL_GATHER, torch.zeros(2, 3), -1, 64) == [2, 192]
+
+
+def test_eager_use_does_not_wait_for_the_compiler_to_be_imported():
+    program = "import sys; from sennit import comm, fp8, mhc, nn; sys.exit('torch._dynamo' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -2,13 +2,13 @@
 
 import torch
 
-from sennit._runtime import native
+from sennit._runtime import native, torch_private
 
 OCP = (torch.float8_e4m3fn, torch.float8_e5m2)
 FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch_private.run_while_tracing
 def _uses_fnuz(index: int | None) -> bool:
     index = torch.cuda.current_device() if index is None else index
     return native.uses_fnuz(native.Device(native.ROCM, index))

@@ -150,7 +150,7 @@ def inductor() -> Any:
 CAST = torch.ops.aten._to_copy.default
 
 
-# Dynamo. Only `compilations` imports it.
+# Dynamo, which takes a second to import. Only `compilations` needs that.
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
