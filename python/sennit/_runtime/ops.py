@@ -88,7 +88,10 @@ class DeclaredOp:
 
     def _fake(self, *values: Any) -> Any:
         arguments = dict(zip(self.parameters, values, strict=False))
-        _expect_one_device(arguments)
+        tensors = _named_tensors(arguments)
+        _expect_one_device(tensors)
+        if not self.results and any(tensor.dtype == torch.float8_e8m0fnu for _, tensor in tensors):
+            torch_private.unwrap_fills_of_any_type()
         results = self._allocate(self.results, **arguments)
         return results[0] if len(results) == 1 else tuple(results) or None
 
@@ -111,8 +114,7 @@ def _new_empty(
     return like.new_empty_strided(sizes, strides, dtype=dtype)
 
 
-def _expect_one_device(arguments: Mapping[str, Any]) -> None:
-    """One meta tensor among real ones sends the whole call to the fake kernel."""
+def _named_tensors(arguments: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
     named: list[tuple[str, object]] = []
     for name, value in arguments.items():
         named += (
@@ -120,7 +122,12 @@ def _expect_one_device(arguments: Mapping[str, Any]) -> None:
             if type(value) is list
             else [(name, value)]
         )
-    (first, place), *others = [(name, value.device) for name, value in named if isinstance(value, Tensor)]
+    return [(name, value) for name, value in named if isinstance(value, Tensor)]
+
+
+def _expect_one_device(tensors: Sequence[tuple[str, Tensor]]) -> None:
+    """One meta tensor among real ones sends the whole call to the fake kernel."""
+    (first, place), *others = [(name, tensor.device) for name, tensor in tensors]
     for name, device in others:
         if device != place:
             raise schemas.refusal(f"{name}: expected it on {place}, where {first} is, got {device}")

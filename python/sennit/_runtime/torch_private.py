@@ -147,6 +147,21 @@ def inductor() -> Any:
     )
 
 
+@functools.cache
+def unwrap_fills_of_any_type() -> None:
+    """An op that fills its arguments has a wrapper, and Inductor fails unless a pattern removes it.
+
+    Its patterns pass over nodes with e8m0 tensors. From now on, in this process, such wrappers match.
+    """
+    parts = inductor()
+
+    def matches_no_pattern(node: torch.fx.Node, allow_cpu_inputs: bool = True) -> bool:
+        is_wrapper = node.target is parts.auto_functionalized
+        return not is_wrapper and parts.lowering.fallback_node_due_to_unsupported_type(node, allow_cpu_inputs)
+
+    vars(parts.pattern_matcher)["fallback_node_due_to_unsupported_type"] = matches_no_pattern
+
+
 CAST = torch.ops.aten._to_copy.default
 
 

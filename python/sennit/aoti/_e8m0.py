@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from sennit._runtime import torch_private
 
@@ -30,13 +30,7 @@ _HEADER = """
 """
 
 
-def _matches_no_pattern(node: Node, allow_cpu_inputs: bool = True) -> bool:
-    """An op that fills its arguments has a wrapper, which a pattern must remove whatever their types."""
-    is_wrapper = node.target is _inductor.auto_functionalized
-    return not is_wrapper and _inductor.lowering.fallback_node_due_to_unsupported_type(node, allow_cpu_inputs)
-
-
-vars(_inductor.pattern_matcher)["fallback_node_due_to_unsupported_type"] = _matches_no_pattern
+torch_private.unwrap_fills_of_any_type()
 _inductor.cpp_utils.DTYPE_TO_CPP.setdefault(_E8M0, "at::Float8_e8m0fnu")
 _inductor.cpp_utils.DTYPE_TO_ATEN.setdefault(_E8M0, "at::kFloat8_e8m0fnu")
 
