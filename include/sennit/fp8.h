@@ -59,13 +59,13 @@ SENNIT_API sennit_status sennit_fp8_quantize_workspace_size(const sennit_fp8_qua
 
 /* value = (a scale_a) . (b scale_b) + bias;  amax_out = max |value|;  out = cast(value scale_result)
  *
- * The scales are fp32, with any strides that are not negative, and are used as they are. Their shapes
- * give the recipe, and where they fit two recipes both mean the same:
+ * The scales are fp32 or e8m0, with any strides that are not negative, and are used as they are. Their
+ * shapes give the recipe, and where they fit two recipes both mean the same. Quotients round up.
  *
- *   recipe   scale_a              scale_b
- *   tensor   one value            one value
- *   row      [M, 1]               [1, N]
- *   block    [M, ceil(K / 128)]   [ceil(K / 128), ceil(N / 128)]
+ *   recipe   scale_a                       scale_b
+ *   tensor   one value                     one value
+ *   row      [M, 1]                        [1, N]
+ *   block    [M, K / 128] or [M, K / 32]   [K / 128, N / 128], [K / 32, N / 32] or [K / 32, N]
  *
  * One value may stand for either scale in any recipe. An absent scale is 1; the block recipe needs both.
  *
@@ -115,6 +115,44 @@ typedef struct sennit_fp8_scaled_mm_list_args {
 } sennit_fp8_scaled_mm_list_args;
 
 SENNIT_API sennit_status sennit_fp8_scaled_mm_list(const sennit_fp8_scaled_mm_list_args* args);
+
+/* out = x . transpose(weight scale) + bias: a linear layer, on a checkpoint's tensors.
+ *
+ * An x that is not FP8 is first cast to the device's e4m3, as sennit_fp8_quantize would cast it: in groups as
+ * long as the weight's blocks are along K, or by rows where it has none.
+ *
+ * M stands for any number of leading dimensions. A weight of [G, N, K] is G layers: then x is [M, G, K], out
+ * [M, G, N], and scale and bias have G in front. M G and G N are sizes too. Quotients round up.
+ *
+ * On a GPU x, out and the workspace are aligned to 16 bytes. Where K is a multiple of 16, so are the weight
+ * and its strides. */
+typedef struct sennit_fp8_linear_args {
+  size_t struct_size;
+  void* stream;    /* see sennit_cpu_stream */
+  void* workspace; /* on the tensors' device, in any state, and this call's alone until it has run */
+  size_t workspace_bytes;
+
+  const DLTensor* x; /* [M, K] bf16, fp16, fp32 or FP8 */
+  /* Given exactly when x is FP8. fp32 or e8m0: one value, [M, 1], [M, K / 128] or [M, K / 32], with any
+   * strides that flatten to one for rows and one for columns. */
+  const DLTensor* x_scale;
+  const DLTensor* weight; /* [N, K] e4m3, with strides [at least K, 1] */
+  /* fp32 or e8m0, with any strides that are not negative: one value, [N, 1], [N / 128, K / 128],
+   * [N / 32, K / 32] or [N, K / 32]. */
+  const DLTensor* scale;
+  const DLTensor* bias; /* optional: [N] bf16, fp16 or fp32 */
+  /* Optional, for the cast of x: fp32, or e8m0 for scales that are powers of two. By default the type of
+   * `scale`. */
+  const DLDataType* scale_format;
+  const int32_t* batch_invariant; /* as for sennit_fp8_scaled_mm */
+
+  const DLTensor* out; /* [M, N] bf16, fp16 or fp32 */
+} sennit_fp8_linear_args;
+
+SENNIT_API sennit_status sennit_fp8_linear(const sennit_fp8_linear_args* args);
+
+/* The workspace that the call needs. It checks x, weight and scale, and looks at no other field. */
+SENNIT_API sennit_status sennit_fp8_linear_workspace_size(const sennit_fp8_linear_args* args, size_t* bytes);
 
 #ifdef __cplusplus
 }

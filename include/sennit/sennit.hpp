@@ -176,6 +176,10 @@ struct ScaledMmArgs : sennit_fp8_scaled_mm_args {
   ScaledMmArgs() : sennit_fp8_scaled_mm_args{} { struct_size = sizeof(sennit_fp8_scaled_mm_args); }
 };
 
+struct LinearArgs : sennit_fp8_linear_args {
+  LinearArgs() : sennit_fp8_linear_args{} { struct_size = sizeof(sennit_fp8_linear_args); }
+};
+
 struct ScaledMmListArgs : sennit_fp8_scaled_mm_list_args {
   ScaledMmListArgs() : sennit_fp8_scaled_mm_list_args{} {
     struct_size = sizeof(sennit_fp8_scaled_mm_list_args);
@@ -191,6 +195,13 @@ inline DLDataType e4m3_of(DLDevice device) {
 inline void quantize(const QuantizeArgs& args) { check(sennit_fp8_quantize(&args)); }
 inline void scaled_mm(const ScaledMmArgs& args) { check(sennit_fp8_scaled_mm(&args)); }
 inline void scaled_mm_list(const ScaledMmListArgs& args) { check(sennit_fp8_scaled_mm_list(&args)); }
+inline void linear(const LinearArgs& args) { check(sennit_fp8_linear(&args)); }
+
+inline size_t workspace_size(const LinearArgs& args) {
+  size_t bytes = 0;
+  check(sennit_fp8_linear_workspace_size(&args, &bytes));
+  return bytes;
+}
 
 inline size_t workspace_size(const QuantizeArgs& args) {
   size_t bytes = 0;

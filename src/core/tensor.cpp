@@ -121,30 +121,37 @@ bool Argument::contiguous() const {
   return true;
 }
 
-MatrixStrides Argument::matrix_strides() const {
+MatrixStrides Argument::flat_strides() const {
   if (elements_ == 0 || tensor_->ndim == 0) return {0, 0};
   (void)extent(false);  // bounds the strides
   const int last = tensor_->ndim - 1;
-  const int64_t columns = tensor_->shape[last];
-  MatrixStrides strides{0, columns > 1 ? stride(last) : 0};
+  MatrixStrides strides{0, tensor_->shape[last] > 1 ? stride(last) : 0};
   int64_t rows = 1;
-  bool regular = true;
   for (int d = last - 1; d >= 0; --d) {
     if (tensor_->shape[d] == 1) continue;
     if (rows == 1) strides.row = stride(d);
-    regular = regular && stride(d) == strides.row * rows;
-    if (!regular) break;
+    if (stride(d) != strides.row * rows) refuse_strides();
     rows *= tensor_->shape[d];
   }
+  return strides;
+}
+
+MatrixStrides Argument::matrix_strides() const {
+  const MatrixStrides strides = flat_strides();
+  if (elements_ <= 1) return strides;
+  const int64_t columns = shape().back();
+  const int64_t rows = elements_ / columns;
   const bool row_major =
       (columns == 1 || strides.column > 0) && (rows == 1 || strides.row > strides.column * (columns - 1));
   const bool column_major = strides.row > 0 && strides.column > strides.row * (rows - 1);
-  if (!regular || !(row_major || column_major)) {
-    fail(SENNIT_INVALID_VALUE,
-         "{}: expected the strides of a row-major or column-major matrix, got {} for shape {}", name_,
-         dims_text({tensor_->strides, shape().size()}), dims_text(shape()));
-  }
+  if (!row_major && !column_major) refuse_strides();
   return strides;
+}
+
+void Argument::refuse_strides() const {
+  fail(SENNIT_INVALID_VALUE,
+       "{}: expected the strides of a row-major or column-major matrix, got {} for shape {}", name_,
+       dims_text({tensor_->strides, shape().size()}), dims_text(shape()));
 }
 
 Extent Argument::extent(bool written) const {

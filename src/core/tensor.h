@@ -60,13 +60,17 @@ class Argument {
   Type expect_type(std::initializer_list<Type> allowed) const;  // NOLINT(modernize-use-nodiscard)
   void expect_shape(const TensorShape& expected) const;
 
-  // Throws unless the leading dimensions flatten and no two elements share an address.
+  // Throws unless the leading dimensions flatten.
+  [[nodiscard]] MatrixStrides flat_strides() const;
+  // Also throws if two elements share an address.
   [[nodiscard]] MatrixStrides matrix_strides() const;
 
   // Of a tensor that is not empty. Throws on a negative stride.
   [[nodiscard]] Extent extent(bool written) const;
 
  private:
+  [[noreturn]] void refuse_strides() const;
+
   const char* name_;
   const DLTensor* tensor_;
   int64_t elements_ = 1;

@@ -138,6 +138,17 @@ void accumulate(Tile& sums, const Fp8Lines<kA>& a, const Fp8Lines<kB>& b, int sl
 
 #ifndef SENNIT_AMD
 
+// As mma_bf16, with four values in each word and so 32 of K.
+template <Type kA, Type kB>
+SENNIT_DEVICE void mma_fp8(float* c, const Words& a, uint32_t b0, uint32_t b1) {
+#define SENNIT_MMA(a_type, b_type)                                           \
+  asm("mma.sync.aligned.m16n8k32.row.col.f32." #a_type "." #b_type           \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  SENNIT_BY_TYPES(SENNIT_MMA, e4m3, e5m2);
+}
+
 template <Type kA, Type kB>
 SENNIT_DEVICE Tile multiply(const Fp8Lines<kA>& a, const Fp8Lines<kB>& b) {
   Tile sums{};
@@ -146,13 +157,7 @@ SENNIT_DEVICE Tile multiply(const Fp8Lines<kA>& a, const Fp8Lines<kB>& b) {
     const Words* x = a.bytes.slices[i / 4].pieces;
     const Words& y = b.bytes.slices[i / 4].pieces[i % 2];
     const int k = i / 2 % 2 * 2;
-    float* c = sums.values + i % 2 * 4;
-#define SENNIT_MMA(a_type, b_type)                                           \
-  asm("mma.sync.aligned.m16n8k32.row.col.f32." #a_type "." #b_type           \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-      : "r"(x[0][k]), "r"(x[1][k]), "r"(x[0][k + 1]), "r"(x[1][k + 1]), "r"(y[k]), "r"(y[k + 1]))
-    SENNIT_BY_TYPES(SENNIT_MMA, e4m3, e5m2);
+    mma_fp8<kA, kB>(sums.values + i % 2 * 4, {x[0][k], x[1][k], x[0][k + 1], x[1][k + 1]}, y[k], y[k + 1]);
   }
   return sums;
 }

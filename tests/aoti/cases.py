@@ -164,6 +164,15 @@ class EveryCall(torch.nn.Module):
             scaled_mm(a, b, scale_a, ScalingType.RowWise, scale_b, ScalingType.RowWise, bias=self.bias),
         )
 
+    def linear_layers(self, x, block):
+        held = self.b_block, self.scale_b_block
+        out = x.new_empty(x.shape[0], FEATURES)
+        return (
+            fp8.linear(x, *held),
+            fp8.linear(x, *held, self.bias, out_dtype=torch.float32, batch_invariant=True),
+            fp8.linear((block["a"], block["scale_a"]), *held, out=out),
+        )
+
     def groups(self, case):
         for name, result in self.boundaries(case):
             yield name, result._replace(residual=None) if name.startswith("pre,") else result
@@ -178,6 +187,7 @@ class EveryCall(torch.nn.Module):
         yield "scaled_mm, amax_out", [fp8.scaled_mm(**operands["row"], bias=self.bias, amax_out=amax), amax]
         for name in LISTS:
             yield f"list, {name}", fp8.scaled_mm_list(**self.list_arguments(operands["block"], name))
+        yield "linear", self.linear_layers(case.x, operands["block"])
         yield "routed", self.routed_products(operands)
 
     def forward(self, x, residual, post_mix, comb_mix, pre_mix) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import pytest
 import torch
 
 from fp8.cases import (
@@ -19,6 +20,16 @@ from fp8.cases import (
     random_case,
 )
 from fp8.kernels import CAST, PRODUCT
+from fp8.layers import (
+    E8M0,
+    SCALE_TYPES,
+    WEIGHT_BLOCKS,
+    X_BLOCKS,
+    assert_layer_is_exact,
+    exact_layer,
+    random_layer,
+)
+from fp8.test_linear import assert_reads_every_e8m0
 from fp8.test_product import BOUNDS
 from sennit import pack
 
@@ -77,4 +88,40 @@ def test_both_tiles_give_a_row_the_same_bits(card):
     whole, rows = case.run(torch.float32), case.replace(a=case.a[17:], scale_a=case.scale_a[17:])
     with pack.force(PRODUCT, pack.last_kernel().replace("16x16", "128x128")):
         assert_same_bits(rows.run(torch.float32), whole[17:])
+    assert card.launched[-1] != card.launched[-2]
+
+
+def test_every_layout_of_a_linear_layer(card):
+    """On the kernel that the rule picks, which is a plain one where that can serve."""
+    for block, x_block in itertools.product(WEIGHT_BLOCKS, X_BLOCKS):
+        for types in (SCALE_TYPES[:1] * 2, SCALE_TYPES, SCALE_TYPES[::-1]):
+            assert_layer_is_exact(
+                exact_layer("cpu", (3, 144), 136, block, x_block, types, e4m3=card.fp8_types[0])
+            )
+    assert {name.split("_")[1] for name in card.launched} == {"portable", "general"}
+
+
+@pytest.mark.parametrize("tile", ["16x16", "128x128"])
+def test_each_general_tile_on_batches_and_small_blocks(card, tile):
+    exact = functools.partial(exact_layer, "cpu", e4m3=card.fp8_types[0])
+    layers = [
+        exact((131, 2, 176), 150, (1, 32), (1, 32), (E8M0, torch.float32), batched=True),
+        exact((18, 3, 131), 139, (32, 32), (1, 128), (torch.float32, E8M0), batched=True),
+        exact((2, 2, 1296), 136, (128, 128), (1, 32), (E8M0, E8M0), batched=True),
+        exact((2, 2, 0), 5, (32, 32), (1, 32), batched=True),
+    ]
+    with pack.force(PRODUCT, f"fp8_general_{tile}_amd"):
+        for layer in layers:
+            assert_layer_is_exact(layer)
+        assert_reads_every_e8m0("cpu", card.fp8_types[0])
+    assert len(card.launched) == len(layers) + 1
+
+
+@pytest.mark.parametrize("block", [(1, None), (128, 128), (32, 32)], ids=str)
+def test_a_linear_layer_casts_as_quantize_does_and_both_tiles_agree(card, block):
+    x, layer = random_layer("cpu", (6, 2, 1296), 40, block, E8M0, batched=True, e4m3=card.fp8_types[0])
+    whole = layer.run(x, out_dtype=torch.float32)
+    assert l2_error(whole, layer.values()) <= BOUNDS[torch.float32]
+    with pack.force(PRODUCT, "fp8_general_128x128_amd"):
+        assert_same_bits(layer.rows(slice(4, 6)).run(out_dtype=torch.float32), whole[4:])
     assert card.launched[-1] != card.launched[-2]

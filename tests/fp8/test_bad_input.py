@@ -11,9 +11,10 @@ from .cases import E4M3, activations, exact_case, is_poisoned, poisoned
 from .test_list import list_arguments, qkv
 
 ANY_FP8 = "float8_e4m3fn or float8_e5m2 or float8_e4m3fnuz or float8_e5m2fnuz"
+ANY_SCALE = "float32 or float8_e8m0fnu"
 RECIPES_ACCEPTED = (
-    "scale_a and scale_b: for [5, 272] by [272, 136], expected one value each, [5, 1] and [1, 136], "
-    "or [5, 3] and [3, 2], got "
+    "scale_a and scale_b: for [5, 272] by [272, 136], expected one value each; [5, 1] and [1, 136]; "
+    "or [5, 3] or [5, 9] with [3, 2], [9, 5] or [9, 136]; got "
 )
 
 
@@ -53,13 +54,23 @@ def ones(*shape, dtype=torch.float32):
         ("b", ones(272, 136), TypeError, f"b: expected {ANY_FP8}, got float32"),
         ("scale_a", ones(5), ValueError, RECIPES_ACCEPTED + "[5] and [3, 2]"),
         ("scale_a", ones(5, 1), ValueError, RECIPES_ACCEPTED + "[5, 1] and [3, 2]"),
-        ("scale_a", ones(5, 9), ValueError, RECIPES_ACCEPTED + "[5, 9] and [3, 2]"),
+        ("scale_a", ones(5, 8), ValueError, RECIPES_ACCEPTED + "[5, 8] and [3, 2]"),
         ("scale_a", ones(1, 5, 3), ValueError, RECIPES_ACCEPTED + "[1, 5, 3] and [3, 2]"),
         ("scale_b", ones(2, 3), ValueError, RECIPES_ACCEPTED + "[5, 3] and [2, 3]"),
         ("scale_b", ones(1, 136), ValueError, RECIPES_ACCEPTED + "[5, 3] and [1, 136]"),
         ("scale_b", ones(0), ValueError, RECIPES_ACCEPTED + "[5, 3] and [0]"),
-        ("scale_a", ones(5, 3, dtype=torch.float64), TypeError, "scale_a: expected float32, got float64"),
-        ("scale_b", ones(3, 2, dtype=torch.bfloat16), TypeError, "scale_b: expected float32, got bfloat16"),
+        (
+            "scale_a",
+            ones(5, 3, dtype=torch.float64),
+            TypeError,
+            f"scale_a: expected {ANY_SCALE}, got float64",
+        ),
+        (
+            "scale_b",
+            ones(3, 2, dtype=torch.bfloat16),
+            TypeError,
+            f"scale_b: expected {ANY_SCALE}, got bfloat16",
+        ),
         ("scale_b", lambda _: 1.0, TypeError, "scale_b: expected a tensor, got float"),
         ("bias", ones(5, 136), ValueError, "bias: expected shape [136], got [5, 136]"),
         ("bias", ones(136, dtype=E4M3), TypeError, "bias: expected bfloat16 or float16 or float32"),

@@ -8,6 +8,7 @@ from mhc.test_compile import _fresh_compiler, opcheck  # noqa: F401
 from sennit import fp8
 
 from .cases import E4M3, E5M2, activations, assert_same_bits, exact_case, name_of, random_case
+from .layers import E8M0, random_layer
 from .test_batch_invariance import rows_of
 from .test_list import list_arguments, qkv
 from .test_quantize import BLOCKS
@@ -39,6 +40,10 @@ def test_opcheck_of_the_products(monkeypatch):
     opcheck(lambda: case.run(torch.float32, use_fast_accum=True))
     opcheck(lambda: case.run(out=out, amax_out=amax))
     opcheck(lambda: fp8.scaled_mm_list(*list_arguments(cases)))
+    x, batch = random_layer("cpu", (5, 2, 272), 136, (32, 32), torch.float32, batched=True)
+    filled = batch.run()
+    opcheck(lambda: batch.run(x, batch_invariant=True))
+    opcheck(lambda: batch.run(out=filled))
 
 
 def layer(x, weights, bias, amax):
@@ -63,6 +68,23 @@ def test_a_full_graph_with_a_dynamic_batch():
             assert_same_bits(got, expected)
     # PyTorch tells apart the batches whose 1x128 scales have padding and those whose scales have none.
     assert counter.frame_count <= 2
+
+
+def test_linear_layers_with_a_dynamic_batch():
+    _, first = random_layer("cpu", (1, 272), 2 * 96, (128, 128), E8M0)
+    _, second = random_layer("cpu", (1, 2, 96), 40, (32, 32), E8M0, batched=True)
+
+    def layers(x):
+        hidden = first.run(x * 2).unflatten(-1, (2, 96))
+        return second.run(fp8.quantize(hidden, (1, 32)), out=x.new_empty(len(x), 2, 40))
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(layers, fullgraph=True, backend=counter)
+    for tokens in (5, 8, 67):
+        x = activations("cpu", tokens, 272)
+        torch._dynamo.mark_dynamic(x, 0)
+        assert_same_bits(compiled(x), layers(x))
+    assert counter.frame_count == 1
 
 
 def test_scales_of_shape_one_and_of_no_shape(device):

@@ -1,25 +1,34 @@
-// The FP8 GEMM, alone and as a list that shares `a`.
-#include <algorithm>
-
+// The FP8 GEMM: alone, as a list that shares `a`, and as a linear layer.
 #include "declaration/declaration.h"
-#include "ops/gemm/shapes.h"
+#include "ops/gemm/params.h"
+#include "ops/linear/shapes.h"
 
 namespace sennit::binding {
 namespace {
 
-// The C ABI's block recipe needs both scales, so where one has only that recipe's shape, the other is 1.
-void supply_absent_scale(Context& context, const DLTensor& a, const DLTensor& b, const DLTensor*& scale_a,
-                         const DLTensor*& scale_b) {
-  if ((scale_a == nullptr) == (scale_b == nullptr) || a.ndim != 2 || b.ndim != 2) return;
-  const auto blocks = [](int64_t size) { return groups_of(128, size).value(); };
-  const auto [m, k, n] = std::array{a.shape[0], a.shape[1], b.shape[1]};
-  const std::array by_block =
-      scale_a != nullptr ? std::array{m, blocks(k)} : std::array{blocks(k), blocks(n)};
-  const std::array by_row = scale_a != nullptr ? std::array{m, int64_t{1}} : std::array{int64_t{1}, n};
-  const Dims given = shape_of(scale_a != nullptr ? *scale_a : *scale_b);
-  if (by_block == by_row || by_block[0] * by_block[1] == 1 || !std::ranges::equal(given, by_block)) return;
-  (scale_a != nullptr ? scale_b : scale_a) = context.one();
+// On a GPU only the general kernels read e8m0. Where the tuned ones could serve, they are worth a copy.
+void widen_scales(Context& context, gemm::ScaleBlocks blocks, std::initializer_list<const DLTensor*> scales) {
+  if (!gemm::fit_a_recipe(blocks.a, blocks.b)) return;
+  for (const DLTensor* scale : scales) {
+    if (scale != nullptr && scale->device.device_type != kDLCPU && same_type(scale->dtype, kE8m0))
+      context.widen(scale);
+  }
 }
+
+// What has no meaning is left for C to refuse.
+void prepare_scales(Context& context, const DLTensor& a, const DLTensor& b, const DLTensor*& scale_a,
+                    const DLTensor*& scale_b) {
+  if (a.ndim != 2 || b.ndim != 2) return;
+  const auto shape = [](const DLTensor* scale) { return scale != nullptr ? shape_of(*scale) : Dims(); };
+  const auto blocks = gemm::blocks_of(shape(scale_a), shape(scale_b), a.shape[0], b.shape[1], a.shape[1]);
+  if (!blocks) return;
+  widen_scales(context, *blocks, {scale_a, scale_b});
+  // C's block recipe needs both scales.
+  if (gemm::varies_along_k(*blocks) && (scale_a == nullptr || scale_b == nullptr))
+    (scale_a == nullptr ? scale_a : scale_b) = context.one();
+}
+
+constexpr int32_t kOn = 1;
 
 template <class Args>
 struct GemmCall : Call, Args {
@@ -28,7 +37,6 @@ struct GemmCall : Call, Args {
   void prepare(Context& context) override {
     constexpr int64_t kFastAccum = 1;
     constexpr int64_t kBatchInvariant = 2;
-    static constexpr int32_t kOn = 1;
     if ((flags & ~(kFastAccum | kBatchInvariant)) != 0) {
       fail(SENNIT_INVALID_VALUE,
            "flags: expected a sum of 1 for fast accumulation and 2 for batch invariance, got {}", flags);
@@ -49,7 +57,7 @@ struct Gemm final : GemmCall<fp8::ScaledMmArgs> {
 
   void prepare(Context& context) override {
     GemmCall::prepare(context);
-    supply_absent_scale(context, *a, *b, scale_a, scale_b);
+    prepare_scales(context, *a, *b, scale_a, scale_b);
   }
 
   sennit_status run() override { return sennit_fp8_scaled_mm(this); }
@@ -67,7 +75,7 @@ struct GemmList final : GemmCall<fp8::ScaledMmListArgs> {
   void prepare(Context& context) override {
     GemmCall::prepare(context);
     for (int64_t i = 0; i < count; ++i) {
-      supply_absent_scale(context, *a, *b[i], scale_a, completed_scale_b.at(i) = scale_b[i]);
+      prepare_scales(context, *a, *b[i], scale_a, completed_scale_b.at(i) = scale_b[i]);
     }
     scale_b = completed_scale_b.data();
   }
@@ -75,12 +83,38 @@ struct GemmList final : GemmCall<fp8::ScaledMmListArgs> {
   sennit_status run() override { return sennit_fp8_scaled_mm_list(this); }
 };
 
+struct Linear final : Call, fp8::LinearArgs {
+  ScalarType out_dtype;
+  bool is_invariant = false;
+
+  void make_outputs(Outputs& outputs) override {
+    const bool is_pair = x_scale != nullptr || x->dtype.bits == 8;
+    outputs.make(out, {out_dtype.value_or(is_pair ? kBFloat16 : x->dtype),
+                       linear::Shapes(outputs.sizes("x", x), outputs.sizes("weight", weight)).result()});
+  }
+
+  void prepare(Context& context) override {
+    stream = context.stream();
+    batch_invariant = is_invariant ? &kOn : nullptr;
+    context.attach_workspace(*this, fp8::workspace_size(*this));
+    if (same_type(scale->dtype, kE8m0)) scale_format = &kE8m0;  // which a widened scale would not tell
+    const linear::Shapes shapes(shape_of(*x), shape_of(*weight));
+    if (shapes.batches != 1) return;
+    const gemm::ScaleBlock of_weight = shapes.weight_block(shape_of(*scale));
+    const gemm::ScaleBlock of_x =
+        x_scale != nullptr ? shapes.x_block(shape_of(*x_scale)) : linear::cast_block(of_weight);
+    widen_scales(context, {of_x, of_weight}, {x_scale, scale});
+  }
+
+  sennit_status run() override { return sennit_fp8_linear(this); }
+};
+
 template <class Struct>
 void declare_operands(Declare<Struct>& op) {
   op.input("a", op.call.a, Form::kRows);
   op.input("b", op.call.b, Form::kColumns);
-  op.input("scale_a", op.call.scale_a, Form::kScales).optional();
-  op.input("scale_b", op.call.scale_b, Form::kScales).optional();
+  op.input("scale_a", op.call.scale_a, Form::kStrided).optional();
+  op.input("scale_b", op.call.scale_b, Form::kStrided).optional();
   op.input("bias", op.call.bias, Form::kElements).optional();
   op.input("scale_result", op.call.scale_result, Form::kStrided).optional();
 }
@@ -99,6 +133,16 @@ SENNIT_DECLARES void declare_gemm() {
   declare_operands(list);
   list.input("flags", list.call.flags);
   list.output("out", list.call.out);
+
+  Declare<Linear> layer("sennit_fp8_linear");
+  layer.input("x", layer.call.x);
+  layer.input("x_scale", layer.call.x_scale, Form::kMatrix).optional();
+  layer.input("weight", layer.call.weight, Form::kRows);
+  layer.input("scale", layer.call.scale, Form::kStrided);
+  layer.input("bias", layer.call.bias, Form::kElements).optional();
+  layer.selector("out_dtype", layer.call.out_dtype);
+  layer.input("batch_invariant", layer.call.is_invariant);
+  layer.output("out", layer.call.out);
 }
 
 }  // namespace

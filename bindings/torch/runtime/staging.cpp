@@ -24,31 +24,35 @@ bool flattens(const DLTensor& view, int rank) {
   return true;
 }
 
-// Whether dimension `k` is contiguous in each line, and the lines are in order and apart.
-bool has_lines(const DLTensor& view, int k) {
-  if (view.ndim != 2) return true;  // no copy would be accepted either
+// Whether the last two dimensions are lines that are contiguous, in order and apart.
+bool has_lines(const DLTensor& view, Form form) {
+  if (view.ndim < 2) return true;  // no copy would be accepted either
+  const int k = view.ndim - (form == Form::kRows ? 1 : 2);
+  const int lines = view.ndim - (form == Form::kRows ? 2 : 1);
   const int64_t length = view.shape[k];
   const int64_t alignment =
       view.device.device_type != kDLCPU && length % kVectorBytes == 0 ? kVectorBytes : 1;
-  const int64_t stride = view.shape[1 - k] > 1 ? view.strides[1 - k] : length;
-  return (length == 1 || view.strides[k] == 1) && stride >= length && stride % alignment == 0 &&
-         address(view) % alignment == 0;
+  for (int d = 0; d < view.ndim; ++d) {
+    if (view.shape[d] == 1) continue;
+    const int64_t stride = view.strides[d];
+    if (d == k ? stride != 1 : stride % alignment != 0 || (d == lines && stride < length)) return false;
+  }
+  return address(view) % alignment == 0;
 }
 
 bool has_form(const Tensor& tensor, const DLTensor& view, Form form) {
-  if (form == Form::kScales && same_type(view.dtype, kE8m0)) return false;
+  if (form == Form::kWidened) return false;
   if (form == Form::kAsItIs || is_empty(view)) return true;
-  if (form == Form::kRows || form == Form::kColumns) return has_lines(view, form == Form::kRows ? 1 : 0);
+  if (form == Form::kRows || form == Form::kColumns) return has_lines(view, form);
   const bool vectors = form == Form::kVectors && view.device.device_type != kDLCPU;
   if (address(view) % (vectors ? kVectorBytes : element_bytes(view)) != 0) return false;
-  if (form == Form::kStrided || form == Form::kScales) return true;
+  if (form == Form::kStrided) return true;
   return form == Form::kMatrix ? flattens(view, view.ndim - 1) : tensor.is_contiguous();
 }
 
 Tensor empty_in_form(const DLTensor& view, Form form) {
-  const bool widens = form == Form::kScales && same_type(view.dtype, kE8m0);
-  return allocate(view.device,
-                  {widens ? kFloat32 : view.dtype, Sizes(shape_of(view)), form == Form::kColumns ? 1 : 0});
+  return allocate(view.device, {form == Form::kWidened ? kFloat32 : view.dtype, Sizes(shape_of(view)),
+                                form == Form::kColumns ? 1 : 0});
 }
 
 // False only if each stride steps past all that the smaller ones reach.
@@ -99,8 +103,12 @@ const DLTensor* Staging::add(const char* name, Tensor tensor, Form form, bool wr
   return &entries_.emplace_back(name, std::move(tensor), view, form, written).view;
 }
 
+Staging::Entry& Staging::entry_of(const DLTensor* view) {
+  return *std::ranges::find(entries_, view, [](const Entry& each) { return &each.view; });
+}
+
 void Staging::resize(const DLTensor* view, Dims sizes) {
-  Entry& entry = *std::ranges::find(entries_, view, [](const Entry& each) { return &each.view; });
+  Entry& entry = entry_of(view);
   entry.tensor = resized_view(entry.name, entry.tensor, sizes);
   entry.view = view_of(entry.name, entry.tensor, entry.written, taken_);
 }

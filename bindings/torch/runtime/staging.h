@@ -15,6 +15,7 @@ class Staging {
   // Returns the view to pass.
   const DLTensor* add(const char* name, Tensor tensor, Form form, bool written);
   void resize(const DLTensor* view, Dims sizes);
+  void widen(const DLTensor* view) { entry_of(view).form = Form::kWidened; }
 
   [[nodiscard]] bool has_tensors() const { return !entries_.empty(); }
   // Where the first tensor lies.
@@ -34,6 +35,7 @@ class Staging {
     bool written;
   };
 
+  Entry& entry_of(const DLTensor* view);
   void refuse_overlaps(const Entry& staged) const;
 
   Types taken_;

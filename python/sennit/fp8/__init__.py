@@ -1,4 +1,4 @@
-"""Casts to FP8, and products of FP8 matrices with scales.
+"""FP8 linear layers, casts to FP8, and products of FP8 matrices with scales.
 
 The tensors' device picks the back end. Any strides are served, by a copy where need be. Wrong input
 raises ValueError or TypeError with nothing written. There is no backward pass.
@@ -16,7 +16,7 @@ from torch import Tensor
 from sennit._runtime import calls, fp8_types
 from sennit.fp8 import _ops
 
-__all__ = ["Block", "ScaleFormat", "e4m3", "quantize", "scaled_mm", "scaled_mm_list"]
+__all__ = ["Block", "ScaleFormat", "e4m3", "linear", "quantize", "scaled_mm", "scaled_mm_list"]
 
 Block = tuple[int, int | None] | None
 ScaleFormat = Literal["f32", "ue8m0"]
@@ -27,6 +27,42 @@ _BLOCKS = ((1, None), (1, 32), (1, 128), (128, 128))
 def e4m3(device: torch.device | str) -> torch.dtype:
     """The device's e4m3: `float8_e4m3fnuz` on gfx942, and `float8_e4m3fn` elsewhere."""
     return fp8_types.own(torch.device(device))[0]
+
+
+def linear(
+    x: Tensor | tuple[Tensor, Tensor],
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """`F.linear` on a checkpoint's FP8 weight and its scales.
+
+    `x` is cast as `quantize` would cast it: in groups as long as the weight's blocks are along K, or by rows
+    where it has none. Its scales are powers of two if the weight's are e8m0.
+
+    Args:
+        x: [..., K] in bf16, fp16 or fp32; or a pair `(q, scale)` from `quantize` or a boundary.
+        weight: [N, K] in e4m3. With [G, N, K], `x` is [..., G, K] and the result [..., G, N].
+        scale: fp32 or e8m0: one value, [N, 1], [N/128, K/128], [N/32, K/32] or [N, K/32], rounded up. A
+            batch has G in front.
+        bias: [N], or [G, N], in bf16, fp16 or fp32.
+        out_dtype: bf16, fp16 or fp32. By default the type of `x`, or bf16 for a pair.
+        out: the tensor to fill, which may not overlap another argument.
+        batch_invariant: as for `scaled_mm`.
+    """
+    _check_dtype("out_dtype", out_dtype, _ops.WIDE_TYPES)
+    _check_flag("batch_invariant", batch_invariant)
+    inputs = (*_values_and_scale(x), weight, scale, bias)
+    if out is None:
+        result: Tensor = _ops.LINEAR((*inputs, out_dtype, batch_invariant))
+        return result
+    calls.expect_tensor("out", out, out_dtype)
+    _ops.LINEAR.out((*inputs, batch_invariant, out))
+    return out
 
 
 def quantize(
@@ -71,8 +107,9 @@ def scaled_mm(
 ) -> Tensor:
     """Returns `((a * scale_a) @ (b * scale_b) + bias) * scale_result`.
 
-    The scales' shapes give the recipe: one value each; [M, 1] and [1, N]; or [M, K/128] and
-    [K/128, N/128], rounded up. One value may stand for either scale in any recipe, and an absent one is 1.
+    The scales' shapes give the recipe: one value each; [M, 1] and [1, N]; or [M, K/128] or [M, K/32] with
+    [K/128, N/128], [K/32, N/32] or [K/32, N], rounded up. One value may stand for either scale in any
+    recipe, and an absent one is 1.
 
     Args:
         a: [M, K] in e4m3 or e5m2. Row-major needs no copy.
@@ -134,6 +171,14 @@ def scaled_mm_list(
     return outs
 
 
+def _values_and_scale(x: object) -> tuple[object, Tensor | None]:
+    if not isinstance(x, (tuple, list)):
+        return x, None
+    if len(x) != 2:
+        raise ValueError(f"x: expected a tensor or a pair (q, scale), got {len(x)} entries")
+    return calls.expect_tensor("x[0]", x[0]), calls.expect_tensor("x[1]", x[1])
+
+
 def _empty_result(a: Tensor, b: Tensor, dtype: torch.dtype | None, b_name: str = "b") -> Tensor:
     return _ops.SCALED_MM.empty(["out"], {"b": b_name}, a=a, b=b, out_dtype=dtype)[0]
 
@@ -152,10 +197,14 @@ def _check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> No
         raise TypeError(f"{name}: expected {' or '.join(map(str, allowed))}, got {dtype!r}")
 
 
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}: expected True or False, got {type(value).__name__}")
+
+
 def _flags(use_fast_accum: object, batch_invariant: object) -> int:
-    for name, value in (("use_fast_accum", use_fast_accum), ("batch_invariant", batch_invariant)):
-        if not isinstance(value, bool):
-            raise TypeError(f"{name}: expected True or False, got {type(value).__name__}")
+    _check_flag("use_fast_accum", use_fast_accum)
+    _check_flag("batch_invariant", batch_invariant)
     fast = _ops.FAST_ACCUM if use_fast_accum else 0
     return fast | (_ops.BATCH_INVARIANT if batch_invariant else 0)
 

@@ -6,6 +6,7 @@ from sennit._runtime import fp8_types
 from sennit._runtime.ops import DECLARED
 
 QUANTIZE = DECLARED["sennit_fp8_quantize"]
+LINEAR = DECLARED["sennit_fp8_linear"]
 SCALED_MM = DECLARED["sennit_fp8_scaled_mm"]
 SCALED_MM_LIST_OUT = DECLARED["sennit_fp8_scaled_mm_list_out"]
 

@@ -11,8 +11,8 @@
 namespace sennit::gemm {
 namespace {
 
-void run_on_gpu(device::Device& gpu, void* stream, std::span<const ProductParams> products) {
-  std::array<std::optional<Chosen<GpuCall<ProductParams>>>, SENNIT_FP8_MAX_PRODUCTS> kernels;
+void run_on_gpu(device::Device& gpu, void* stream, std::span<const GeneralParams> products) {
+  std::array<std::optional<Chosen<GpuCall<GeneralParams>>>, SENNIT_FP8_MAX_PRODUCTS> kernels;
   int sm_count = 0;
   for (size_t i = 0; i < products.size(); ++i) {
     if (products[i].m == 0 || products[i].n == 0) continue;  // it only clears amax
@@ -26,7 +26,7 @@ void run_on_gpu(device::Device& gpu, void* stream, std::span<const ProductParams
 }
 
 void run(const CheckedProducts& products, void* stream) {
-  const std::span<const ProductParams> params = products.params();
+  const std::span<const GeneralParams> params = products.params();
   if (params.empty()) return;
   if (products.device().device_type == kDLCPU)
     return run_on_cpu(params, device::CpuStream(stream), device::cpu_isa());

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "core/status.h"
-#include "ops/gemm/shapes.h"
+#include "ops/gemm/operands.h"
 
 namespace sennit::gemm {
 namespace {
@@ -33,74 +33,34 @@ const Names& names_in_list(size_t index) {
   return all.at(index);
 }
 
-OptionalArgument optional_fp32(const char* name, const DLTensor* tensor) {
+OptionalArgument optional_of(std::initializer_list<Type> types, const char* name, const DLTensor* tensor) {
   if (tensor == nullptr) return std::nullopt;
   const Argument argument(name, tensor);
-  argument.expect_type({Type::kFloat32});
+  argument.expect_type(types);
   return argument;
 }
 
-bool is_single(const OptionalArgument& scale) { return !scale || scale->elements() == 1; }
+Dims shape_of(const OptionalArgument& scale) { return scale ? scale->shape() : Dims(); }
 
-bool fits(const OptionalArgument& scale, int64_t rows, int64_t columns) {
-  return is_single(scale) || scale->has_shape({{}, {rows, columns}});
-}
-
-// The simplest recipe that fits. With K <= 128 or M = 1 several may, and then they give each element of
-// a and b the same scale.
-Recipe recipe_of(const OptionalArgument& scale_a, const OptionalArgument& scale_b, const Names& names,
-                 const ProductParams& p) {
-  if (is_single(scale_a) && is_single(scale_b)) return Recipe::kTensor;
-  if (fits(scale_a, p.m, 1) && fits(scale_b, 1, p.n)) return Recipe::kRow;
-  const int k_blocks = ceil_div(p.k, kScaleBlock);
-  const int n_blocks = ceil_div(p.n, kScaleBlock);
-  if (scale_a && scale_b && fits(scale_a, p.m, k_blocks) && fits(scale_b, k_blocks, n_blocks)) {
-    return p.k > 0 ? Recipe::kBlock : Recipe::kTensor;  // with no K there are no scales to read
-  }
+ScaleBlocks expect_blocks(const OptionalArgument& scale_a, const OptionalArgument& scale_b,
+                          const Names& names, const ProductParams& p) {
+  const std::optional<ScaleBlocks> blocks = blocks_of(shape_of(scale_a), shape_of(scale_b), p.m, p.n, p.k);
+  if (blocks && ((scale_a && scale_b) || !varies_along_k(*blocks))) return *blocks;
   const auto text = [](const OptionalArgument& scale) { return scale ? dims_text(scale->shape()) : "none"; };
+  const auto of_a = [](ScaleCounts counts) { return fmt::format("[{}, {}]", counts.lines, counts.depth); };
+  const auto of_b = [](ScaleCounts counts) { return fmt::format("[{}, {}]", counts.depth, counts.lines); };
   fail(SENNIT_INVALID_VALUE,
-       "scale_a and {0}: for [{1}, {2}] by [{2}, {3}], expected one value each, [{1}, 1] and [1, {3}], or "
-       "[{1}, {4}] and [{4}, {5}], got {6} and {7}",
-       names.scale_b, p.m, p.k, p.n, k_blocks, n_blocks, text(scale_a), text(scale_b));
-}
-
-Strided<const float> locate_scale(const OptionalArgument& scale, Footprint& footprint) {
-  if (!scale) return {};
-  const auto* data = static_cast<const float*>(footprint.strided(*scale, 1, false));
-  if (scale->elements() <= 1) return {.data = data, .row_stride = 0, .column_stride = 0};
-  const auto stride = [&](int d) { return scale->shape()[d] > 1 ? scale->stride(d) : 0; };
-  return {.data = data, .row_stride = stride(0), .column_stride = stride(1)};
-}
-
-// An operand is lines of K adjacent bytes. Returns the first, and sets the stride between them.
-const uint8_t* locate_operand(const Argument& matrix, int k_dimension, Footprint& footprint,
-                              int64_t& stride) {
-  const int64_t k = matrix.shape()[k_dimension];
-  const int64_t alignment =
-      footprint.device().device_type != kDLCPU && k % fp8::kGpuAlignment == 0 ? fp8::kGpuAlignment : 1;
-  const auto* data = static_cast<const uint8_t*>(footprint.strided(matrix, alignment, false));
-  stride = data != nullptr && matrix.shape()[1 - k_dimension] > 1 ? matrix.stride(1 - k_dimension) : k;
-  if (data == nullptr) return nullptr;
-  if ((k > 1 && matrix.stride(k_dimension) != 1) || stride < k || stride % alignment != 0) {
-    const std::string line =
-        alignment > 1 ? fmt::format("a multiple of {} from {}", alignment, k) : fmt::format("at least {}", k);
-    fail(SENNIT_INVALID_VALUE, "{}: expected strides [{}, {}], got [{}, {}]", matrix.name(),
-         k_dimension == 0 ? "1" : line, k_dimension == 0 ? line : "1", matrix.stride(0), matrix.stride(1));
-  }
-  return data;
+       "scale_a and {0}: for [{1}, {2}] by [{2}, {3}], expected one value each; [{1}, 1] and [1, {3}]; or "
+       "{4} with {5}; got {6} and {7}",
+       names.scale_b, p.m, p.k, p.n, scale_shapes_text(std::span(kBlocksOfA).subspan(1), p.m, p.k, of_a),
+       scale_shapes_text(std::span(kBlocksOfB).subspan(1), p.n, p.k, of_b), text(scale_a), text(scale_b));
 }
 
 void* locate_value(const std::string& name, const DLTensor* tensor, Footprint& footprint, bool written) {
-  const OptionalArgument value = optional_fp32(name.c_str(), tensor);
+  const OptionalArgument value = optional_of({Type::kFloat32}, name.c_str(), tensor);
   if (!value) return nullptr;
   fp8::expect_one_value(*value);
   return footprint.strided(*value, 1, written);
-}
-
-int32_t flag(const char* name, const int32_t* given) {
-  const int32_t value = given != nullptr ? *given : 0;
-  if (value != 0 && value != 1) fail(SENNIT_INVALID_VALUE, "{}: expected 0 or 1, got {}", name, value);
-  return value;
 }
 
 // Checks what a call's products share, and then each product against that and against the others.
@@ -108,29 +68,27 @@ class Checker {
  public:
   template <class Args>
   explicit Checker(const Args& args)
-      : a_("a", args.a), scale_a_(optional_fp32("scale_a", args.scale_a)), footprint_(a_, false) {
+      : a_("a", args.a), scale_a_(optional_of(kScaleTypes, "scale_a", args.scale_a)), footprint_(a_, false) {
     check_operand("a", "[M, K]", a_.sizes());
     shared_.a_type = fp8::expect_fp8(a_);
     shared_.m = static_cast<int32_t>(a_.shape()[0]);
     shared_.k = static_cast<int32_t>(a_.shape()[1]);
-    shared_.a = locate_operand(a_, 1, footprint_, shared_.a_stride);
-    if (is_single(scale_a_) || scale_a_->shape().size() == 2) {  // any other fits no recipe
-      shared_.scale_a = locate_scale(scale_a_, footprint_);
-    }
+    shared_.a = locate_operand(a_, 0, 1, footprint_, shared_.a_stride);
+    if (scale_a_) shared_.scale_a = locate_scale(*scale_a_, 0, 1, footprint_, shared_.format_a);
     flag("use_fast_accum", args.use_fast_accum);  // a permission that no kernel takes up
     shared_.batch_invariant = flag("batch_invariant", args.batch_invariant);
   }
 
   [[nodiscard]] DLDevice device() const { return footprint_.device(); }
 
-  ProductParams product(const Tensors& tensors, const Names& names) {
-    ProductParams p = shared_;
+  GeneralParams product(const Tensors& tensors, const Names& names) {
+    GeneralParams p = shared_;
     const Argument b(names.b.c_str(), tensors.b);
     const TensorShape result = result_shape(a_.sizes(), names.b, b.sizes());
     check_b(b, p);
-    const OptionalArgument scale_b = optional_fp32(names.scale_b.c_str(), tensors.scale_b);
-    p.recipe = recipe_of(scale_a_, scale_b, names, p);
-    p.scale_b = locate_scale(scale_b, footprint_);
+    const OptionalArgument scale_b = optional_of(kScaleTypes, names.scale_b.c_str(), tensors.scale_b);
+    set_blocks(expect_blocks(scale_a_, scale_b, names, p), p);
+    if (scale_b) p.scale_b = locate_scale(*scale_b, 0, 1, footprint_, p.format_b);
     if (tensors.bias != nullptr) check_bias({names.bias.c_str(), tensors.bias}, p);
     p.scale_result =
         static_cast<const float*>(locate_value(names.scale_result, tensors.scale_result, footprint_, false));
@@ -143,7 +101,7 @@ class Checker {
   void check_b(const Argument& b, ProductParams& p) {
     p.b_type = fp8::expect_fp8(b);
     p.n = static_cast<int32_t>(b.shape()[1]);
-    p.b = locate_operand(b, 0, footprint_, p.b_stride);
+    p.b = locate_operand(b, 1, 0, footprint_, p.b_stride);
   }
 
   void check_bias(const Argument& bias, ProductParams& p) {
@@ -162,7 +120,7 @@ class Checker {
   Argument a_;
   OptionalArgument scale_a_;
   Footprint footprint_;
-  ProductParams shared_{};
+  GeneralParams shared_{};
 };
 
 }  // namespace
@@ -188,7 +146,7 @@ CheckedProducts::CheckedProducts(const sennit_fp8_scaled_mm_list_args& args) {
   }
 }
 
-void CheckedProducts::keep(const ProductParams& params) {
+void CheckedProducts::keep(const GeneralParams& params) {
   if (params.out != nullptr || params.amax != nullptr) params_.at(count_++) = params;
 }
 

@@ -1,8 +1,8 @@
-// A checked GEMM, as every back end receives it. Kernels take it by value.
+// A checked GEMM, as the back ends receive it. Kernels take it by value.
 #pragma once
 
-#include "core/fp8_scale.h"
 #include "core/strided.h"
+#include "ops/gemm/scales.h"
 
 namespace sennit::gemm {
 
@@ -53,5 +53,41 @@ struct ProductParams {
   Recipe recipe;
   int32_t batch_invariant;  // a row's bits must not depend on m
 };
+
+// Any GEMM. The CPU and the general kernels take it whole, and the others its base, if it `is_plain`.
+//
+// The base's scales have the type and the blocks that the formats give, with strides in their own elements.
+// The rows of a and out belong to the batches in turn, and m counts them all. Each batch has its own b,
+// scale_b and n values of bias.
+struct GeneralParams : ProductParams {
+  ScaleFormat format_a;
+  ScaleFormat format_b;
+  int64_t b_batch_stride = 0;
+  int64_t scale_b_batch_stride = 0;
+  int32_t batches = 1;
+
+  [[nodiscard]] SENNIT_INLINE int32_t batch_rows() const { return m / batches; }
+
+  [[nodiscard]] SENNIT_INLINE LineScales scales_of_row(int row) const {
+    return {scale_a.data, row * scale_a.row_stride, scale_a.column_stride, format_a};
+  }
+
+  [[nodiscard]] SENNIT_INLINE LineScales scales_of_column(int batch, int column) const {
+    const int64_t first =
+        batch * scale_b_batch_stride + (column >> format_b.block.lines_log2) * scale_b.column_stride;
+    return {scale_b.data, first, scale_b.row_stride, format_b};
+  }
+};
+
+// Whether these blocks are those of a Recipe, in which a stride of zero can repeat a scale.
+constexpr bool fit_a_recipe(ScaleBlock a, ScaleBlock b) {
+  if (b == kPerLine) return a.depth_log2 == ScaleBlock::kWhole;
+  return a != k1x32 && (b == kPerTensor || b == k128x128);
+}
+
+constexpr bool is_plain(const GeneralParams& p) {
+  return p.batches == 1 && p.format_a.type == Type::kFloat32 && p.format_b.type == Type::kFloat32 &&
+         fit_a_recipe(p.format_a.block, p.format_b.block);
+}
 
 }  // namespace sennit::gemm

@@ -69,6 +69,8 @@ class Relabeller {
       list(*given, a.count);
   }
 
+  void relabel(sennit_fp8_linear_args& a) { each(a.x, a.x_scale, a.weight, a.scale, a.bias, a.out); }
+
   void relabel(sennit_comm_args& a) { each(a.x, a.out); }
 
   std::deque<DLTensor> tensors_;
@@ -138,6 +140,7 @@ WORKSPACE(mhc_backward)
 OP(fp8_quantize, sennit_fp8_quantize_args)
 OP(fp8_scaled_mm, sennit_fp8_scaled_mm_args)
 OP(fp8_scaled_mm_list, sennit_fp8_scaled_mm_list_args)
+OP(fp8_linear, sennit_fp8_linear_args)
 COLLECTIVE(all_reduce, sennit_comm_args)
 COLLECTIVE(all_gather, sennit_comm_args)
 COLLECTIVE(reduce_scatter, sennit_comm_args)

@@ -9,8 +9,8 @@ SENNIT_END_AVX2
 
 namespace sennit::gemm::cpu {
 
-uint32_t multiply_patch_avx2(const ProductParams& p, int row, int column, Scratch& scratch) {
-  return Patch<simd::Avx2Fp8>::multiply(p, row, column, scratch);
+uint32_t multiply_patch_avx2(const GeneralParams& p, Corner corner, Scratch& scratch) {
+  return Patch<simd::Avx2Fp8>::multiply(p, corner, scratch);
 }
 
 }  // namespace sennit::gemm::cpu

@@ -12,8 +12,8 @@ namespace sennit::gemm::cpu {
 template <class Isa>
 class Patch {
  public:
-  static uint32_t multiply(const ProductParams& p, int row, int column, Scratch& scratch) {
-    const Patch patch(p, row, column, scratch);
+  static uint32_t multiply(const GeneralParams& p, Corner corner, Scratch& scratch) {
+    const Patch patch(p, corner, scratch);
     for (int r = 0; r < patch.rows_; ++r) std::ranges::fill(scratch.sums[r], 0.0F);
     for (int start = 0; start < p.k; start += kPanelDepth) patch.add_panel(start);
     return patch.finish();
@@ -23,17 +23,23 @@ class Patch {
   using Floats = typename Isa::Floats;
   static constexpr int kLanes = Isa::kLanes;
 
-  Patch(const ProductParams& p, int row, int column, Scratch& scratch)
+  Patch(const GeneralParams& p, Corner corner, Scratch& scratch)
       : p_(p),
         scratch_(scratch),
-        row_(row),
-        column_(column),
-        rows_(std::min(kPatchRows, p.m - row)),
-        columns_(std::min(kPatchColumns, p.n - column)) {}
+        batch_(corner.batch),
+        first_row_(corner.row),
+        column_(corner.column),
+        rows_(std::min(kPatchRows, p.batch_rows() - corner.row)),
+        columns_(std::min(kPatchColumns, p.n - corner.column)),
+        group_(
+            std::min(kScaleBlock, 1 << std::min(p.format_a.block.depth_log2, p.format_b.block.depth_log2))) {}
+
+  // The row of a and out that is the patch's r-th.
+  [[nodiscard]] int row_at(int r) const { return (first_row_ + r) * p_.batches + batch_; }
 
   void add_panel(int start) const {
     const int depth = std::min(kPanelDepth, p_.k - start);
-    for (int r = 0; r < rows_; ++r) load_row(row_ + r, start, depth, scratch_.a[r]);
+    for (int r = 0; r < rows_; ++r) load_row(row_at(r), start, depth, scratch_.a[r]);
     for (int strip = 0; strip < columns_; strip += kStripColumns) {
       // A short last tile repeats a column, into sums that nothing reads.
       const int columns = round_up(std::min(kStripColumns, columns_ - strip), kTileColumns);
@@ -52,23 +58,18 @@ class Patch {
 
   void load_row(int row, int start, int depth, Line& line) const {
     widen(p_.a + row * p_.a_stride + start, p_.a_type, depth, line.values);
-    for (int i = 0; i * kScaleBlock < depth; ++i) {
-      line.scales[i] =
-          p_.recipe == Recipe::kBlock ? scale_at(p_.scale_a, row, start / kScaleBlock + i) : 1.0F;
-    }
+    load_scales(p_.scales_of_row(row), start, depth, line);
   }
 
   void load_column(int column, int start, int depth, Line& line) const {
-    widen(p_.b + column * p_.b_stride + start, p_.b_type, depth, line.values);
-    for (int i = 0; i * kScaleBlock < depth; ++i) {
-      line.scales[i] = p_.recipe == Recipe::kBlock
-                           ? scale_at(p_.scale_b, start / kScaleBlock + i, column / kScaleBlock)
-                           : 1.0F;
-    }
+    widen(p_.b + batch_ * p_.b_batch_stride + column * p_.b_stride + start, p_.b_type, depth, line.values);
+    load_scales(p_.scales_of_column(batch_, column), start, depth, line);
   }
 
-  static float scale_at(const Strided<const float>& scale, int row, int column) {
-    return scale.data != nullptr ? *scale.at(row, column) : 1.0F;
+  void load_scales(const LineScales& scales, int start, int depth, Line& line) const {
+    for (int i = 0; i * group_ < depth; ++i) {
+      line.scales[i] = p_.recipe == Recipe::kBlock ? scales.at(start + i * group_) : 1.0F;
+    }
   }
 
   static void widen(const uint8_t* bytes, Type type, int count, float* to) {
@@ -87,10 +88,10 @@ class Patch {
     const Line* b = scratch_.b + column;
     constexpr int kSums = kRows * kTileColumns;
     Floats totals[kSums]{};
-    for (int block = 0; block * kScaleBlock < depth; ++block) {
+    for (int block = 0; block * group_ < depth; ++block) {
       Floats sums[kSums]{};
-      const int end = std::min(depth, (block + 1) * kScaleBlock);
-      for (int k = block * kScaleBlock; k < end; k += kLanes) accumulate<kRows>(a, b, k, sums);
+      const int end = std::min(depth, (block + 1) * group_);
+      for (int k = block * group_; k < end; k += kLanes) accumulate<kRows>(a, b, k, sums);
 #pragma GCC unroll 12
       for (int i = 0; i < kSums; ++i) {
         const float scale = a[i / kTileColumns].scales[block] * b[i % kTileColumns].scales[block];
@@ -121,12 +122,13 @@ class Patch {
     const bool by_block = p_.recipe == Recipe::kBlock;
     float scale_b[kPatchColumns]{};
     float bias[kPatchColumns]{};
-    for (int c = 0; c < columns_; ++c) scale_b[c] = by_block ? 1.0F : scale_at(p_.scale_b, 0, column_ + c);
+    for (int c = 0; c < columns_; ++c)
+      scale_b[c] = by_block ? 1.0F : p_.scales_of_column(batch_, column_ + c).at(0);
     if (p_.bias != nullptr) load_bias(bias);
     uint32_t amax = 0;  // as bits, magnitudes keep their order and a NaN is the largest
     for (int r = 0; r < rows_; ++r) {
       float* values = scratch_.sums[r];
-      const RowScale scale_a(by_block ? 1.0F : scale_at(p_.scale_a, row_ + r, 0));
+      const RowScale scale_a(by_block ? 1.0F : p_.scales_of_row(row_at(r)).at(0));
       for (int c = 0; c < columns_; c += kLanes) {
         Isa::store(values + c,
                    Isa::multiply_add(Isa::load(values + c) * scale_a.now,
@@ -135,7 +137,7 @@ class Patch {
       if (p_.amax != nullptr) {
         for (int c = 0; c < columns_; ++c) amax = std::max(amax, bits_as<uint32_t>(std::abs(values[c])));
       }
-      store_row(values, int64_t{row_ + r} * p_.n + column_);
+      store_row(values, int64_t{row_at(r)} * p_.n + column_);
     }
     return amax;
   }
@@ -148,7 +150,7 @@ class Patch {
 
   template <class T>
   void load_bias(float* to) const {
-    simd::convert<Isa>(static_cast<const T*>(p_.bias) + column_, columns_, 1.0F, to);
+    simd::convert<Isa>(static_cast<const T*>(p_.bias) + int64_t{batch_} * p_.n + column_, columns_, 1.0F, to);
   }
 
   void store_row(const float* values, int64_t offset) const {
@@ -167,12 +169,14 @@ class Patch {
     return static_cast<T*>(p_.out) + offset;
   }
 
-  const ProductParams& p_;
+  const GeneralParams& p_;
   Scratch& scratch_;
-  int row_;
+  int batch_;
+  int first_row_;
   int column_;
   int rows_;
   int columns_;
+  int group_;  // the length of K that is summed before it is scaled
 };
 
 }  // namespace sennit::gemm::cpu

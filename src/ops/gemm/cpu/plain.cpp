@@ -2,8 +2,8 @@
 
 namespace sennit::gemm::cpu {
 
-uint32_t multiply_patch_plain(const ProductParams& p, int row, int column, Scratch& scratch) {
-  return Patch<simd::Plain>::multiply(p, row, column, scratch);
+uint32_t multiply_patch_plain(const GeneralParams& p, Corner corner, Scratch& scratch) {
+  return Patch<simd::Plain>::multiply(p, corner, scratch);
 }
 
 }  // namespace sennit::gemm::cpu

@@ -15,14 +15,13 @@ inline constexpr int kPatchColumns = 96;
 inline constexpr int kStripColumns = 12;  // a panel of this many stays in L1
 inline constexpr int kTileRows = 4;       // a tile's 12 sums and 4 operands fill AVX2's 16 registers
 inline constexpr int kTileColumns = 3;
-inline constexpr int kPanelBlocks = 4;
-inline constexpr int kPanelDepth = kPanelBlocks * kScaleBlock;
+inline constexpr int kPanelDepth = 4 * kScaleBlock;
 
 // Part of a row of a or a column of b, padded with zeros to whole vectors. Its size is not a power of
 // two, which spreads the lines over the cache's sets.
 struct alignas(64) Line {
   float values[kPanelDepth];
-  float scales[kPanelBlocks];
+  float scales[kPanelDepth / kGroup];
 };
 
 struct Scratch {
@@ -31,8 +30,15 @@ struct Scratch {
   float sums[kPatchRows][kPatchColumns];
 };
 
-// The patch of the result that starts at (row, column). Returns the bits of its amax, if that is wanted.
-uint32_t multiply_patch_plain(const ProductParams& p, int row, int column, Scratch& scratch);
-uint32_t multiply_patch_avx2(const ProductParams& p, int row, int column, Scratch& scratch);
+// Where a patch of the result starts.
+struct Corner {
+  int batch;
+  int row;  // among the batch's
+  int column;
+};
+
+// Returns the bits of the patch's amax, if that is wanted.
+uint32_t multiply_patch_plain(const GeneralParams& p, Corner corner, Scratch& scratch);
+uint32_t multiply_patch_avx2(const GeneralParams& p, Corner corner, Scratch& scratch);
 
 }  // namespace sennit::gemm::cpu

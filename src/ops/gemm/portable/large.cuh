@@ -2,23 +2,9 @@
 // its rows of a in registers, and takes its columns of b past them, 16 at a time.
 #pragma once
 
-#include "gpu/tile_scheduler.cuh"
 #include "ops/gemm/portable/stages.cuh"
 
 namespace sennit::gemm::portable {
-
-// Where a tile starts.
-struct Corner {
-  int row;
-  int column;
-};
-
-SENNIT_DEVICE Corner corner_of_block(const ProductParams& p) {
-  constexpr uint32_t kBand = 16;
-  const auto [row, column] =
-      gpu::place_in_bands(blockIdx.x, ceil_div(p.m, kLargeSide), ceil_div(p.n, kLargeSide), kBand);
-  return {static_cast<int>(row) * kLargeSide, static_cast<int>(column) * kLargeSide};
-}
 
 // A warp's share of the tile. With kInPlace the matrix instruction keeps the sums for all of K. That spares
 // their additions, and leaves registers for a square share, which has fewer values to widen.
@@ -61,19 +47,7 @@ class LargeShare {
     }
   }
 
-  // Puts the sums where the stages were.
-  SENNIT_DEVICE void publish() const {
-    __syncthreads();
-    SENNIT_UNROLL
-    for (int i = 0; i < kDown * kAcross; ++i) {
-      SENNIT_UNROLL
-      for (int v = 0; v < Tile::kValues; ++v) {
-        shared().sum(own_.row + i / kAcross * 16, Tile::row(v),
-                     own_.column + i % kAcross * 16 + Tile::column(v)) =
-            sums_[i / kAcross][i % kAcross].values[v];
-      }
-    }
-  }
+  SENNIT_DEVICE void publish() const { publish_sums(own_, sums_); }
 
  private:
   static constexpr int kRows = kInPlace ? 64 : 32;
@@ -157,7 +131,7 @@ SENNIT_DEVICE void write_large_tile(const ProductParams& p, Corner tile) {
 }
 
 SENNIT_DEVICE void multiply_large_tile(const ProductParams& p) {
-  const Corner tile = corner_of_block(p);
+  const Corner tile = corner_of_tile(blockIdx.x, p.m, p.n);
   const bool is_plain =
       p.recipe != Recipe::kBlock && p.batch_invariant == 0 && is_e4m3(p.a_type) && is_e4m3(p.b_type);
   if (gpu::kAccumulatesFp8 && is_plain) {

@@ -6,6 +6,7 @@
 namespace sennit::gemm::portable {
 
 // `side` is that of the kernel's tile.
-void launch(int side, const pack::LoadedKernel& kernel, const GpuCall<ProductParams>& call);
+void launch(int side, const pack::LoadedKernel& kernel, const GpuCall<GeneralParams>& call);
+void launch_general(int side, const pack::LoadedKernel& kernel, const GpuCall<GeneralParams>& call);
 
 }  // namespace sennit::gemm::portable

@@ -6,10 +6,10 @@
 
 namespace sennit::gemm::portable {
 
-class SmallTile {
+class SmallTile : StepLoader {
  public:
   SENNIT_DEVICE explicit SmallTile(const ProductParams& p)
-      : p_(p),
+      : StepLoader(p),
         top_(blockIdx.x % ceil_div(p.m, kSmallSide) * kSmallSide),
         left_(blockIdx.x / ceil_div(p.m, kSmallSide) * kSmallSide) {}
 
@@ -63,21 +63,6 @@ class SmallTile {
   SENNIT_DEVICE static int own_row() { return threadIdx.x / 4; }
   SENNIT_DEVICE static int own_column() { return threadIdx.x % 4 * 4; }
 
-  // Lines past the matrix repeat its last.
-  SENNIT_DEVICE gpu::Fp8Bytes load(const uint8_t* matrix, int64_t stride, int first, int lines,
-                                   int step) const {
-    const auto read = [&](auto load_chunk) {
-      return gather([&](int more_lines, int more_chunks) {
-        const int line = gpu::Operand::line(0) + more_lines;
-        const int k = step * kScaleBlock + (gpu::Operand::part(0) + more_chunks) * kChunkBytes;
-        return load_chunk(matrix + min(first + line, lines - 1) * stride + k, p_.k - k);
-      });
-    };
-    if (p_.k % kChunkBytes == 0)
-      return read([](const uint8_t* from, int bytes) { return bytes > 0 ? gpu::load(from) : Words{}; });
-    return read([](const uint8_t* from, int bytes) { return gpu::load_ragged(from, bytes); });
-  }
-
   SENNIT_DEVICE void multiply(const Step& step, float factor, Product& to) const {
     Tile part;
     with_types(p_, [&]<Type kA, Type kB> {
@@ -99,7 +84,6 @@ class SmallTile {
     }
   }
 
-  const ProductParams& p_;
   int top_;
   int left_;
   float4 sums_{};

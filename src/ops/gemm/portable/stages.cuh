@@ -1,7 +1,8 @@
-// The shared memory of the portable GEMM's large tile, and how its operands get in and out.
+// The shared memory of the portable GEMM's large tiles, and how operands get in and sums out.
 #pragma once
 
 #include "gpu/staged_copy.cuh"
+#include "gpu/tile_scheduler.cuh"
 #include "ops/gemm/portable/step.cuh"
 
 namespace sennit::gemm::portable {
@@ -25,6 +26,11 @@ struct Lines {
   SENNIT_DEVICE Words& at(uint32_t offset, int more_lines) {
     return reinterpret_cast<Words*>(reinterpret_cast<uint8_t*>(chunks) + offset)[more_lines * kChunks];
   }
+
+  SENNIT_DEVICE uint2 half_at(uint32_t offset, int more_lines) const {
+    return reinterpret_cast<const uint2*>(reinterpret_cast<const uint8_t*>(chunks) +
+                                          offset)[more_lines * kChunks * 2];
+  }
 };
 
 struct Stage {
@@ -42,6 +48,34 @@ union LargeShared {
 static_assert(sizeof(LargeShared) == kLargeSharedBytes);
 
 SENNIT_DEVICE LargeShared& shared() { return gpu::dynamic_shared<LargeShared>(); }
+
+// Where a tile starts, or a warp's share of one.
+struct Corner {
+  int row;
+  int column;
+};
+
+SENNIT_DEVICE Corner corner_of_tile(uint32_t index, int m, int n) {
+  constexpr uint32_t kBand = 16;
+  const auto [row, column] =
+      gpu::place_in_bands(index, ceil_div(m, kLargeSide), ceil_div(n, kLargeSide), kBand);
+  return {static_cast<int>(row) * kLargeSide, static_cast<int>(column) * kLargeSide};
+}
+
+// Puts each warp's sums where the stages were.
+template <int kDown, int kAcross>
+SENNIT_DEVICE void publish_sums(const Corner& own, const Tile (&sums)[kDown][kAcross]) {
+  __syncthreads();
+  SENNIT_UNROLL
+  for (int i = 0; i < kDown * kAcross; ++i) {
+    SENNIT_UNROLL
+    for (int v = 0; v < Tile::kValues; ++v) {
+      shared().sum(own.row + i / kAcross * 16, Tile::row(v),
+                   own.column + i % kAcross * 16 + Tile::column(v)) =
+          sums[i / kAcross][i % kAcross].values[v];
+    }
+  }
+}
 
 // Reads this lane's share of 16 lines.
 class Reader {

@@ -28,6 +28,29 @@ SENNIT_DEVICE gpu::Fp8Bytes gather(Read read) {
   return bytes;
 }
 
+// For the small tiles, which read their operands straight into registers.
+class StepLoader {
+ protected:
+  SENNIT_DEVICE explicit StepLoader(const ProductParams& p) : p_(p) {}
+
+  // One step of 16 lines, from `first`. Lines past the matrix repeat its last, and zeros follow the end of K.
+  SENNIT_DEVICE gpu::Fp8Bytes load(const uint8_t* matrix, int64_t stride, int first, int lines,
+                                   int step) const {
+    const auto read = [&](auto load_chunk) {
+      return gather([&](int more_lines, int more_chunks) {
+        const int line = gpu::Operand::line(0) + more_lines;
+        const int k = step * kScaleBlock + (gpu::Operand::part(0) + more_chunks) * kChunkBytes;
+        return load_chunk(matrix + min(first + line, lines - 1) * stride + k, p_.k - k);
+      });
+    };
+    if (p_.k % kChunkBytes == 0)
+      return read([](const uint8_t* from, int bytes) { return bytes > 0 ? gpu::load(from) : Words{}; });
+    return read([](const uint8_t* from, int bytes) { return gpu::load_ragged(from, bytes); });
+  }
+
+  const ProductParams& p_;
+};
+
 // Calls use.operator()<kA, kB>() with the operands' types.
 template <class Use>
 SENNIT_DEVICE void with_types(const ProductParams& p, Use use) {

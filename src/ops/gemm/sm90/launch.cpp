@@ -4,7 +4,7 @@
 
 namespace sennit::gemm::sm90 {
 
-void launch(const Tiling& tiling, const pack::LoadedKernel& kernel, const GpuCall<ProductParams>& call) {
+void launch(const Tiling& tiling, const pack::LoadedKernel& kernel, const GpuCall<GeneralParams>& call) {
   const ProductParams& p = call.params;
   // A partition may be made of lone pairs of SMs, where a larger cluster would fail to launch.
   const int largest_cluster = call.sm_count < call.gpu.properties().sm_count ? 2 : kMaxSplits;

@@ -5,6 +5,6 @@
 
 namespace sennit::gemm::sm90 {
 
-void launch(const Tiling& tiling, const pack::LoadedKernel& kernel, const GpuCall<ProductParams>& call);
+void launch(const Tiling& tiling, const pack::LoadedKernel& kernel, const GpuCall<GeneralParams>& call);
 
 }  // namespace sennit::gemm::sm90
