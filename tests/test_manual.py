@@ -60,6 +60,7 @@ def test_the_products():
     names = run_examples("docs/fp8.md", 2)
     expected = names["x"].float() @ names["weight"].float().t()
     assert (names["y"] - expected).norm() < 0.05 * expected.norm()
+    assert torch.equal(names["same"], names["y"])
     assert torch.equal(names["q"], names["y"])
 
 

@@ -21,6 +21,7 @@ _SUITES = {
     "mhc-host": "mhc.host",
     "mhc-backward": "mhc_backward.suite",
     "fp8": "fp8.suite",
+    "linear": "linear.suite",
     "comm": "comm.suite",
     "partition": "partition.suite",
     "model": "model.suite",
@@ -69,6 +70,10 @@ def register(subparsers: Any) -> None:
         choices=("portable", "batch-invariant"),
         default=(),
         help="time these forms of Sennit's GEMM beside it",
+    )
+    linear = parser.add_argument_group("linear", "It takes fp8's sizes; eager is PyTorch's product in bf16.")
+    linear.add_argument(
+        "--layout", choices=("fp32", "e8m0", "32x32", "batched"), default="fp32", help="default: %(default)s"
     )
     comm = parser.add_argument_group(
         "comm", "Run it under torchrun, or give --ranks. post_pre takes mhc's too."

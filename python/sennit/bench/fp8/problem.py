@@ -1,5 +1,6 @@
 """The FP8 GEMM as the benchmark and the tuner pose it: its data, its cost, and its answer in float64."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from sennit import fp8
 from sennit.bench import timer
+from sennit.bench.machine import Machine
 
 # The (N, K) of a DeepSeek-V3-class layer's projections, and batches from decoding to prefill.
 WEIGHTS = ((2112, 7168), (7168, 2048), (4096, 7168), (24576, 1536), (7168, 16384))
@@ -19,6 +21,9 @@ RECIPES: dict[str, tuple[fp8.Block, fp8.Block]] = {
     "row": ((1, None), (1, None)),
     "block": ((1, 128), (128, 128)),
 }
+
+# Dense FP8 operations a second. Elsewhere the floor counts bytes alone.
+_FLOOR_OPERATIONS = {"NVIDIA H100 80GB HBM3": 1.6e15}
 
 
 class Operands(NamedTuple):
@@ -63,6 +68,19 @@ class Problem:
             b, scale_b = fp8.quantize(weight, RECIPES[self.recipe][1])
             copies.append(Operands(a, b.t(), scale_a, scale_b.t()))
         return copies
+
+
+def chosen_weights(
+    usual: Sequence[tuple[int, int]], outputs: Sequence[int] | None, hidden: Sequence[int] | None
+) -> Sequence[tuple[int, int]]:
+    """The (N, K) that a command line asks for. The first usual one supplies a size that it leaves out."""
+    if not outputs and not hidden:
+        return usual
+    return [(n, k) for n in outputs or usual[0][:1] for k in hidden or usual[0][1:]]
+
+
+def floor(here: Machine, bytes_moved: int, operations: int) -> float:
+    return max(here.floor(bytes_moved), 1e6 * operations / _FLOOR_OPERATIONS.get(here.name, float("inf")))
 
 
 def dequantize(q: Tensor, scale: Tensor, block: fp8.Block) -> Tensor:

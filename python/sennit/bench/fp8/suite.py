@@ -29,9 +29,6 @@ _CPU_TOKENS = (1, 16, 128)
 _CPU_WEIGHTS = fp8_problem.WEIGHTS[:2]
 _CAST_SHAPE = (4096, 7168)
 
-# Dense FP8 operations a second. Elsewhere the floor counts bytes alone.
-_FLOOR_OPERATIONS = {"NVIDIA H100 80GB HBM3": 1.6e15}
-
 
 def run(args: argparse.Namespace) -> int:
     """Each part is a report of its own. They share one JSON file, and each has its own plot."""
@@ -66,8 +63,7 @@ def _problems(args: argparse.Namespace, device: torch.device, part: str) -> list
     weights: Sequence[tuple[int, int]] = fp8_problem.WEIGHTS if gpu else _CPU_WEIGHTS
     if part == "pair":
         weights = weights[:1]
-    if args.outputs or args.hidden:
-        weights = [(n, k) for n in args.outputs or weights[0][:1] for k in args.hidden or weights[0][1:]]
+    weights = fp8_problem.chosen_weights(weights, args.outputs, args.hidden)
     return [Problem("block" if part == "pair" else part, m, n, k) for n, k in weights for m in tokens]
 
 
@@ -78,8 +74,7 @@ def _rows(args: argparse.Namespace, here: Machine, part: str, peers: Sequence[st
                 yield from quantize.rows(m, k, here)
         return
     for problem in _problems(args, torch.device(here.device), part):
-        operations_floor = 1e6 * problem.operations / _FLOOR_OPERATIONS.get(here.name, float("inf"))
-        floor = max(here.floor(problem.bytes_moved), operations_floor)
+        floor = fp8_problem.floor(here, problem.bytes_moved, problem.operations)
         if part == "pair":
             floor += here.floor(pair.boundary_of(problem).bytes_moved - problem.m * problem.k)  # y is FP8
             results = pair.measure(problem, here, peers)
