@@ -75,7 +75,7 @@ def test_linear_layers_with_a_dynamic_batch():
     _, second = random_layer("cpu", (1, 2, 96), 40, (32, 32), E8M0, batched=True)
 
     def layers(x):
-        hidden = first.run(x * 2).unflatten(-1, (2, 96))
+        hidden = first.run(x).unflatten(-1, (2, 96))
         return second.run(fp8.quantize(hidden, (1, 32)), out=x.new_empty(len(x), 2, 40))
 
     counter = CompileCounterWithBackend("inductor")
