@@ -127,7 +127,8 @@ Strings compile_command(const Compiler& compiler, const TargetId& target, const 
 }
 
 Strings dependency_flags(const TargetId& target, const std::string& object) {
-  if (is_nvidia(target)) return {"-MMD", "-MF", object + ".d", "-MT", object};
+  // Asked for them itself, nvcc would preprocess the source a second time, for the host.
+  if (is_nvidia(target)) return {"-Xcompiler", fmt::format("-MMD,-MF,{0}.d,-MT,{0}", object)};
   // Clang's driver drops those when it compiles for the device alone.
   return {"-Xclang", "-dependency-file", "-Xclang", object + ".d", "-Xclang", "-MT", "-Xclang", object};
 }
