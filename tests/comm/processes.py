@@ -15,7 +15,9 @@ _PATIENCE = 120
 
 # One import of PyTorch serves every rank of every test.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "sennit.comm", "sennit.mhc", "sennit.partition", "pytest", "hypothesis"])
+_context.set_forkserver_preload(
+    ["torch", "sennit.comm", "sennit.mhc", "sennit.partition", "pytest", "hypothesis"]
+)
 
 
 def spawn(world, body, *arguments, backend="gloo"):
