@@ -29,7 +29,7 @@ from fp8.layers import (
     exact_layer,
     random_layer,
 )
-from fp8.test_linear import assert_reads_every_e8m0
+from fp8.test_linear import assert_reads_every_e8m0, assert_the_sum_brings_scales_into_range
 from fp8.test_product import BOUNDS
 from sennit import pack
 
@@ -108,13 +108,15 @@ def test_each_general_tile_on_batches_and_small_blocks(card, tile):
         exact((131, 2, 176), 150, (1, 32), (1, 32), (E8M0, torch.float32), batched=True),
         exact((18, 3, 131), 139, (32, 32), (1, 128), (torch.float32, E8M0), batched=True),
         exact((2, 2, 1296), 136, (128, 128), (1, 32), (E8M0, E8M0), batched=True),
+        exact((3, 2, 48), 37, (1, None), (1, None), (E8M0, E8M0), batched=True),
         exact((2, 2, 0), 5, (32, 32), (1, 32), batched=True),
     ]
     with pack.force(PRODUCT, f"fp8_general_{tile}_amd"):
         for layer in layers:
             assert_layer_is_exact(layer)
         assert_reads_every_e8m0("cpu", card.fp8_types[0])
-    assert len(card.launched) == len(layers) + 1
+        assert_the_sum_brings_scales_into_range("cpu", card.fp8_types[0])
+    assert len(card.launched) == len(layers) + 3
 
 
 @pytest.mark.parametrize("block", [(1, None), (128, 128), (32, 32)], ids=str)

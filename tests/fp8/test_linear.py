@@ -139,6 +139,25 @@ def test_scales_that_cancel(device):
         assert_equal(far.run(out_dtype=torch.float32).double(), layer.values())
 
 
+def assert_the_sum_brings_scales_into_range(device, e4m3):
+    for exponents, value in [((-65, -85), 224), ((66, 66), 2**-9)]:
+        q = torch.full((2, 2, 4096), value, device=device).to(e4m3)
+        x_scale, scale = (torch.tensor(1.3 * 2.0**exponent, device=device) for exponent in exponents)
+        right = 4096 * value**2 * x_scale.item() * scale.item()
+        got = fp8.linear((q, x_scale), q, scale, out_dtype=torch.float32)
+        assert got.flatten().tolist() == pytest.approx([right] * 8, rel=1e-6, abs=0)
+
+
+def test_a_batch_with_scales_whose_product_only_the_sum_brings_into_range(device):
+    assert_the_sum_brings_scales_into_range(device, fp8.e4m3(device))
+
+
+def test_row_scales_that_lack_their_batches_are_not_taken_for_one_scale_a_batch(device):
+    layer = exact_layer(device, (5, 4, 48), 4, (1, None), (1, None), batched=True)
+    with raises(ValueError, "scale: for a weight of [4, 4, 48], expected [4], one value, [4, 4, 1]"):
+        layer.replace(scale=layer.scale[0]).run()
+
+
 def test_a_nan_spoils_its_own_row_alone(device):
     x, layer = random_layer(device, (4, 3, 144), 40, (32, 32), E8M0, batched=True)
     x[2, 1, 143] = torch.nan

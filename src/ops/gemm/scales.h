@@ -52,6 +52,11 @@ class LineScales {
 
   [[nodiscard]] SENNIT_INLINE float at(int k) const { return decode(load(k)); }
 
+  // These scales if `applies`, and else ones.
+  [[nodiscard]] SENNIT_INLINE LineScales only_if(bool applies) const {
+    return {applies ? data_ : nullptr, first_, stride_, format_};
+  }
+
  private:
   const void* data_;
   int64_t first_;

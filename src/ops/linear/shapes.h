@@ -41,7 +41,7 @@ struct Shapes {
     if (gemm::is_one_value(scale)) return gemm::kPerTensor;
     if (!is_batched || batches == scale[0]) {
       const Dims own = scale.subspan(is_batched ? 1 : 0);
-      if (gemm::is_one_value(own)) return gemm::kPerTensor;
+      if (own.empty()) return gemm::kPerTensor;
       if (own.size() == 2) {
         if (const auto block = gemm::first_fit(kBlocks, {own[0], own[1]}, n.value(), k.value()))
           return *block;

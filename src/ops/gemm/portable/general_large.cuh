@@ -22,9 +22,10 @@ class GeneralLargeTile {
     const int left = tile_.column + own_.column;
     OperandLoader a(batch_.a(), batch_.a_stride(), tile_.row, batch_.rows(), p_.k);
     OperandLoader b(batch_.b(), p_.b_stride, tile_.column, p_.n, p_.k);
-    ScaleLoader loaders[] = {ScaleLoader(batch_.scales_of_row(tile_.row + own_.row + gpu::lane() % kRows)),
-                             ScaleLoader(batch_.scales_of_column(left + gpu::lane())),
-                             ScaleLoader(batch_.scales_of_column(left + gpu::kLanes + gpu::lane()))};
+    ScaleLoader loaders[] = {
+        ScaleLoader(batch_.group_scales_of_row(tile_.row + own_.row + gpu::lane() % kRows)),
+        ScaleLoader(batch_.group_scales_of_column(left + gpu::lane())),
+        ScaleLoader(batch_.group_scales_of_column(left + gpu::kLanes + gpu::lane()))};
     SENNIT_NO_UNROLL
     for (int next = 0; next <= steps; ++next) {
       gpu::wait_for_copies<0>();
@@ -49,13 +50,13 @@ class GeneralLargeTile {
     constexpr int kQuads = kLargeSide / 4;
     publish_sums(own_, sums_);
     const int column = threadIdx.x % kQuads * 4;
-    const float4 biases = batch_.biases(tile_.column + column);
+    const ColumnTerms terms = batch_.terms_from(tile_.column + column);
     ResultWriter writer(p_);
     __syncthreads();
     SENNIT_NO_UNROLL
     for (int row = threadIdx.x / kQuads; row < kLargeSide; row += kLargeThreads / kQuads) {
       const float4 sums = reinterpret_cast<const float4&>(shared().sum(0, row, column));
-      batch_.store(writer, tile_.row + row, tile_.column + column, plus(sums, biases));
+      batch_.store(writer, tile_.row + row, tile_.column + column, terms, sums);
     }
     writer.publish_amax();
   }

@@ -18,8 +18,8 @@ class GeneralSmallTile : StepLoader {
     __shared__ Product rounds[2][kWarps];  // so one barrier a round will do
     const int steps = ceil_div(p_.k, kScaleBlock);
     const int warp = gpu::warp();
-    ScaleLoader of_row(batch_.scales_of_row(top_ + gpu::lane() % kSmallSide));
-    ScaleLoader of_column(batch_.scales_of_column(left_ + gpu::lane() % kSmallSide));
+    ScaleLoader of_row(batch_.group_scales_of_row(top_ + gpu::lane() % kSmallSide));
+    ScaleLoader of_column(batch_.group_scales_of_column(left_ + gpu::lane() % kSmallSide));
     gpu::Fp8Bytes a{};
     gpu::Fp8Bytes b{};
     SENNIT_NO_UNROLL
@@ -36,8 +36,10 @@ class GeneralSmallTile : StepLoader {
       if (first + warp < steps) multiply(step, round[warp]);
       __syncthreads();
       if (threadIdx.x >= kOwners) continue;
-      for (int i = 0; i < min(kWarps, steps - first); ++i)
-        sums_ = plus(sums_, reinterpret_cast<const float4*>(round[i].values)[threadIdx.x]);
+      for (int i = 0; i < min(kWarps, steps - first); ++i) {
+        const float4 part = reinterpret_cast<const float4*>(round[i].values)[threadIdx.x];
+        sums_ = {sums_.x + part.x, sums_.y + part.y, sums_.z + part.z, sums_.w + part.w};
+      }
     }
   }
 
@@ -45,7 +47,7 @@ class GeneralSmallTile : StepLoader {
     if (threadIdx.x >= kOwners) return;
     ResultWriter writer(p_);
     const int column = left_ + threadIdx.x % 4 * 4;
-    batch_.store(writer, top_ + threadIdx.x / 4, column, plus(sums_, batch_.biases(column)));
+    batch_.store(writer, top_ + threadIdx.x / 4, column, batch_.terms_from(column), sums_);
     writer.publish_amax();
   }
 

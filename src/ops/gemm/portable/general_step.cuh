@@ -23,6 +23,31 @@ class Batch {
   [[nodiscard]] SENNIT_DEVICE int64_t a_stride() const { return p_.batches * p_.a_stride; }
   [[nodiscard]] SENNIT_DEVICE const uint8_t* b() const { return p_.b + index() * p_.b_batch_stride; }
 
+  // Block scales apply to each group, and the others once the sum is complete.
+  [[nodiscard]] SENNIT_DEVICE LineScales group_scales_of_row(int row) const {
+    return scales_of_row(row).only_if(has_blocks());
+  }
+
+  [[nodiscard]] SENNIT_DEVICE LineScales group_scales_of_column(int column) const {
+    return scales_of_column(column).only_if(has_blocks());
+  }
+
+  [[nodiscard]] SENNIT_DEVICE ColumnTerms terms_from(int first) const {
+    return {first, [this](int column) { return scales_of_column(column).only_if(!has_blocks()).at(0); },
+            [this](int column) { return bias_at(p_, index() * p_.n + min(column, p_.n - 1)); }};
+  }
+
+  SENNIT_DEVICE void store(ResultWriter& writer, int row, int column, const ColumnTerms& terms,
+                           float4 sums) const {
+    if (row >= rows_) return;
+    const float scale = scales_of_row(row).only_if(!has_blocks()).at(0);
+    writer.store(row * p_.batches + index(), column, terms.apply(sums, scale));
+  }
+
+ private:
+  [[nodiscard]] SENNIT_DEVICE int index() const { return static_cast<int>(blockIdx.x / tiles_); }
+  [[nodiscard]] SENNIT_DEVICE bool has_blocks() const { return p_.recipe == Recipe::kBlock; }
+
   [[nodiscard]] SENNIT_DEVICE LineScales scales_of_row(int row) const {
     return p_.scales_of_row(min(row, rows_ - 1) * p_.batches + index());
   }
@@ -31,25 +56,10 @@ class Batch {
     return p_.scales_of_column(index(), min(column, p_.n - 1));
   }
 
-  // Of four neighbours in a row.
-  [[nodiscard]] SENNIT_DEVICE float4 biases(int column) const {
-    const auto bias = [&](int i) { return bias_at(p_, index() * p_.n + min(column + i, p_.n - 1)); };
-    return {bias(0), bias(1), bias(2), bias(3)};
-  }
-
-  SENNIT_DEVICE void store(ResultWriter& writer, int row, int column, float4 values) const {
-    if (row < rows_) writer.store(row * p_.batches + index(), column, values);
-  }
-
- private:
-  [[nodiscard]] SENNIT_DEVICE int index() const { return static_cast<int>(blockIdx.x / tiles_); }
-
   const GeneralParams& p_;
   int rows_;
   uint32_t tiles_;
 };
-
-SENNIT_DEVICE float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
 // This lane's share of one step of 16 lines.
 struct StepBytes {

@@ -100,6 +100,12 @@ class ColumnTerms {
     }
   }
 
+  template <class ScaleAt, class BiasAt>
+  SENNIT_DEVICE ColumnTerms(int column, ScaleAt scale, BiasAt bias) {
+    SENNIT_UNROLL
+    for (int i = 0; i < 4; ++i) scales_[i] = scale(column + i), biases_[i] = bias(column + i);
+  }
+
   [[nodiscard]] SENNIT_DEVICE float4 apply(float4 sums, float row_scale) const {
     const RowScale scale(row_scale);
     const auto value = [&](float sum, int i) { return scale.apply(sum, scales_[i], biases_[i]); };
