@@ -15,6 +15,8 @@ struct Option {
   double most = INFINITY;
   int revision = 0;  // of the op that first had it: one more than the last release's highest
 
+  [[nodiscard]] bool is_from_0_to_1() const { return least == 0 && most == 1; }
+
   // The caller's value, or else the default.
   template <class T>
   [[nodiscard]] T checked(const T* given) const {
@@ -30,6 +32,8 @@ struct Option {
     if (!std::isfinite(value))
       fail(SENNIT_INVALID_VALUE, "{}: expected a finite number, got {}", name, value);
     if (std::isinf(most)) fail(SENNIT_INVALID_VALUE, "{}: expected at least {}, got {}", name, least, value);
+    if (std::is_integral_v<T> && is_from_0_to_1())
+      fail(SENNIT_INVALID_VALUE, "{}: expected 0 or 1, got {}", name, value);
     fail(SENNIT_INVALID_VALUE, "{}: expected {} to {}, got {}", name, least, most, value);
   }
 };

@@ -64,6 +64,15 @@ LISTS = {
 }
 
 
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments):
+        return self.function(*arguments)
+
+
 def compile_package(program, path, settings=None):
     quick = {
         "cpp.vec_isa_ok": False,

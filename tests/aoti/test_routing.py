@@ -7,7 +7,7 @@ from torch.nn.functional import ScalingType, scaled_mm
 from mhc.cases import bits
 from sennit import aoti, fp8
 
-from .cases import BLOCKS, E4M3, E5M2
+from .cases import BLOCKS, E4M3, E5M2, Calling
 
 M, K, N = 32, 512, 256
 
@@ -16,15 +16,6 @@ RECIPES = {
     "row": (ScalingType.RowWise,) * 2,
     "block": (ScalingType.BlockWise1x128, ScalingType.BlockWise128x128),
 }
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *arguments):
-        return self.function(*arguments)
 
 
 def operands(recipe, dtype=E4M3, k=K):

@@ -6,8 +6,9 @@ from torch.nn.functional import ScalingType
 
 from sennit import aoti
 
+from .cases import Calling
 from .test_package import dequantised
-from .test_routing import RECIPES, Calling, M, N, export, operands, products
+from .test_routing import RECIPES, M, N, export, operands, products
 
 aten = torch.ops.aten
 

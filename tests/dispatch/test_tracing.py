@@ -6,21 +6,13 @@ import sys
 import pytest
 import torch
 
+from aoti.cases import Calling
 from mhc.cases import make_case
 from sennit import fp8, mhc
 from sennit.comm import Communicator
 from sennit.comm import _ops as comm_ops
 
 pytestmark = pytest.mark.compile
-
-
-class Model(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
 
 
 def operands():
@@ -40,7 +32,7 @@ def test_an_inner_size_may_depend_on_data(op, strict):
         return mhc.pre(rows[:, mask], case.fn, case.scale, case.base, quant="1x128", **out).y_scale
 
     rows = case.residual.unflatten(0, (2, 3))
-    program = torch.export.export(Model(scales), (rows, torch.tensor([True, False, True])), strict=strict)
+    program = torch.export.export(Calling(scales), (rows, torch.tensor([True, False, True])), strict=strict)
     for mask in map(torch.tensor, ([True] * 3, [False, True, False], [False] * 3)):
         assert torch.equal(program.module()(rows, mask), scales(rows, mask))
 
@@ -54,7 +46,7 @@ def test_a_compiled_vmap_allocates_outputs():
 
 def test_an_exported_program_names_only_ops_of_the_abi():
     a, b = operands()
-    program = torch.export.export(Model(lambda a, b: fp8.scaled_mm_list(a, [b, b])), (a[0], b), strict=True)
+    program = torch.export.export(Calling(lambda a, b: fp8.scaled_mm_list(a, [b, b])), (a[0], b), strict=True)
     targets = {str(node.target) for node in program.graph.nodes if node.op == "call_function"}
     assert {name for name in targets if not name.startswith("aten.")} == {
         "sennit.sennit_fp8_scaled_mm_list_out.default"

@@ -57,8 +57,9 @@ struct Field {
   bool is_optional = false;  // of a list of tensors: its entries are
   bool is_always_returned = false;
   bool is_only_in_out_form = false;
+  // Of an option. Stored programs call by position, so one that a released op has gained goes after all else.
   int revision = 0;
-  std::optional<double> fallback{};
+  double fallback = 0;
   std::vector<std::string> entry_names{};  // of a list: "b[0]" and so on
 
   [[nodiscard]] bool may_be_left_out() const { return is_optional && !is_always_returned; }
@@ -67,11 +68,6 @@ struct Field {
   // An optional output that the functional form never leaves out.
   Field& always_returned() { return set(is_always_returned); }
   Field& only_in_out_form() { return set(is_only_in_out_form); }
-  // For an option that a released op gains. Stored programs call by position, so it goes after all else.
-  Field& since(int first_revision) {
-    revision = first_revision;
-    return *this;
-  }
 
  private:
   Field& set(bool& property) {
@@ -123,13 +119,10 @@ class Declare {
     return add(std::move(name), Role::kOutput, member, form);
   }
   Field& selector(std::string name, auto& member) { return add(std::move(name), Role::kSelector, member); }
-  // One whose default is None.
-  Field& option(std::string name, auto& member) {
-    return add(std::move(name), Role::kOption, member).optional();
-  }
   Field& option(const Option& row, auto& member) {
-    Field& field = add(row.name, Role::kOption, member).since(row.revision);
-    if (field.kind == Kind::kIntPointer && row.least == 0 && row.most == 1) field.kind = Kind::kFlagPointer;
+    Field& field = add(row.name, Role::kOption, member);
+    field.revision = row.revision;
+    if (field.kind == Kind::kIntPointer && row.is_from_0_to_1()) field.kind = Kind::kFlagPointer;
     field.fallback = row.fallback;
     return field;
   }

@@ -46,8 +46,7 @@ Ref describe(const Signature& signature) {
   std::vector<const Field*> options = signature.arguments;
   std::erase_if(options, [](const Field* field) { return field->role != Role::kOption; });
   const auto name_and_default = [&](const Field* field) {
-    if (!field->fallback) return tuple_of(name(field), Ref::to(Py_None));
-    const double value = *field->fallback;
+    const double value = field->fallback;
     if (field->kind == Kind::kFlagPointer)
       return tuple_of(name(field), Ref::to(value != 0 ? Py_True : Py_False));
     return tuple_of(name(field), Ref(field->kind == Kind::kFloatPointer ? PyFloat_FromDouble(value)

@@ -9,6 +9,8 @@
 namespace sennit::gemm {
 namespace {
 
+constexpr Option kFastAccum{.name = "use_fast_accum", .fallback = 0, .least = 0, .most = 1};
+
 using OptionalArgument = std::optional<Argument>;
 
 // What differs between the products of a list.
@@ -52,8 +54,8 @@ ScaleBlocks expect_blocks(const OptionalArgument& scale_a, const OptionalArgumen
   fail(SENNIT_INVALID_VALUE,
        "scale_a and {0}: for [{1}, {2}] by [{2}, {3}], expected one value each; [{1}, 1] and [1, {3}]; or "
        "{4} with {5}; got {6} and {7}",
-       names.scale_b, p.m, p.k, p.n, scale_shapes_text(std::span(kBlocksOfA).subspan(1), p.m, p.k, of_a),
-       scale_shapes_text(std::span(kBlocksOfB).subspan(1), p.n, p.k, of_b), text(scale_a), text(scale_b));
+       names.scale_b, p.m, p.k, p.n, scale_shapes_text(kBlocksOfA, p.m, p.k, of_a),
+       scale_shapes_text(kBlocksOfB, p.n, p.k, of_b), text(scale_a), text(scale_b));
 }
 
 void* locate_value(const std::string& name, const DLTensor* tensor, Footprint& footprint, bool written) {
@@ -75,8 +77,8 @@ class Checker {
     shared_.k = static_cast<int32_t>(a_.shape()[1]);
     shared_.a = locate_operand(a_, 0, 1, footprint_, shared_.a_stride);
     if (scale_a_) shared_.scale_a = locate_scale(*scale_a_, 0, 1, footprint_, shared_.format_a);
-    flag("use_fast_accum", args.use_fast_accum);  // a permission that no kernel takes up
-    shared_.batch_invariant = flag("batch_invariant", args.batch_invariant);
+    (void)kFastAccum.checked(args.use_fast_accum);  // a permission that no kernel takes up
+    shared_.batch_invariant = kBatchInvariance.checked(args.batch_invariant);
   }
 
   [[nodiscard]] DLDevice device() const { return footprint_.device(); }

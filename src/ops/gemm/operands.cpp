@@ -54,10 +54,4 @@ void set_blocks(ScaleBlocks blocks, GeneralParams& p) {
   }
 }
 
-int32_t flag(const char* name, const int32_t* given) {
-  const int32_t value = given != nullptr ? *given : 0;
-  if (value != 0 && value != 1) fail(SENNIT_INVALID_VALUE, "{}: expected 0 or 1, got {}", name, value);
-  return value;
-}
-
 }  // namespace sennit::gemm

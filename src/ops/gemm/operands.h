@@ -1,6 +1,7 @@
 // The checks that a GEMM and a linear layer make alike of their operands.
 #pragma once
 
+#include "core/option.h"
 #include "core/tensor.h"
 #include "ops/gemm/params.h"
 #include "ops/gemm/shapes.h"
@@ -8,6 +9,7 @@
 namespace sennit::gemm {
 
 inline constexpr std::initializer_list<Type> kScaleTypes{Type::kFloat32, Type::kE8m0};
+inline constexpr Option kBatchInvariance{.name = "batch_invariant", .fallback = 0, .least = 0, .most = 1};
 
 // Zero along a dimension that the tensor lacks, or in which it has one entry.
 int64_t stride_along(const Argument& tensor, int dimension);
@@ -22,8 +24,5 @@ Strided<const float> locate_scale(const Argument& scale, int row_dimension, int 
 
 // Sets the formats' blocks, and the simplest recipe that has room for them.
 void set_blocks(ScaleBlocks blocks, GeneralParams& p);
-
-// An option that is 0 or 1, and by default 0.
-int32_t flag(const char* name, const int32_t* given);
 
 }  // namespace sennit::gemm

@@ -70,8 +70,8 @@ struct ScaleBlocks {
   ScaleBlock b;
 };
 
-inline constexpr std::array kBlocksOfA{kPerTensor, k1x128, k1x32};
-inline constexpr std::array kBlocksOfB{kPerTensor, k128x128, k32x32, k1x32};
+inline constexpr std::array kBlocksOfA{k1x128, k1x32};
+inline constexpr std::array kBlocksOfB{k128x128, k32x32, k1x32};
 
 // What the shapes of scaled_mm's scales mean, if anything. An absent scale is one value.
 inline std::optional<ScaleBlocks> blocks_of(Dims scale_a, Dims scale_b, int64_t m, int64_t n, int64_t k) {

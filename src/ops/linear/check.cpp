@@ -57,7 +57,7 @@ class Checker {
     const Type format = args_.scale_format != nullptr
                             ? expect_type("scale_format", *args_.scale_format, gemm::kScaleTypes)
                             : p_.format_b.type;
-    p_.batch_invariant = gemm::flag("batch_invariant", args_.batch_invariant);
+    p_.batch_invariant = gemm::kBatchInvariance.checked(args_.batch_invariant);
     if (args_.bias != nullptr) check_bias({"bias", args_.bias});
     check_out({"out", args_.out});
     footprint_.workspace(args_.workspace, args_.workspace_bytes, workspace_needed());

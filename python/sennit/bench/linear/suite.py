@@ -83,11 +83,13 @@ def _measure(problem: Problem, device: torch.device, peers: set[str]) -> dict[st
     candidates: dict[str, Prepare[Inputs, Tensor]] = {SENNIT: lambda: (linear, None)}
     if fp8_peers.DEEP_GEMM in peers:
         candidates[fp8_peers.TITLES[fp8_peers.DEEP_GEMM]] = functools.partial(_deep_gemm, comparison)
+    own = {}
     if fp8_peers.EAGER in peers:
         candidates[_BF16] = lambda: (_in_bf16, None)
-    # It does not cast x, so it differs from the answer by what the cast does.
-    cast_error = fp8_problem.error(problem.exact(copies[0], from_cast=False), expected)
-    return comparison.measure_all(candidates, tolerances, {_BF16: {"out": tolerances["out"] + cast_error}})
+        # It does not cast x, so it differs from the answer by what the cast does.
+        cast_error = fp8_problem.error(problem.exact(copies[0], from_cast=False), expected)
+        own[_BF16] = {"out": tolerances["out"] + cast_error}
+    return comparison.measure_all(candidates, tolerances, own)
 
 
 def _in_bf16(inputs: Inputs) -> Tensor:

@@ -132,9 +132,9 @@ SENNIT_DEVICE void write_large_tile(const ProductParams& p, Corner tile) {
 
 SENNIT_DEVICE void multiply_large_tile(const ProductParams& p) {
   const Corner tile = corner_of_tile(blockIdx.x, p.m, p.n);
-  const bool is_plain =
+  const bool may_sum_in_place =
       p.recipe != Recipe::kBlock && p.batch_invariant == 0 && is_e4m3(p.a_type) && is_e4m3(p.b_type);
-  if (gpu::kAccumulatesFp8 && is_plain) {
+  if (gpu::kAccumulatesFp8 && may_sum_in_place) {
     LargeShare<gpu::kAccumulatesFp8> share(p, tile);
     share.add_steps<gpu::kE4m3, gpu::kE4m3>();
     share.publish();
