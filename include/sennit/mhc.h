@@ -53,8 +53,9 @@ typedef struct sennit_mhc_args {
   const DLTensor* y;            /* as x; optional when y_fp8 is given */
   const DLTensor* y_fp8;        /* optional: [T, H] e4m3fn or e4m3fnuz, as fp8.h says */
   /* Given exactly when y_fp8 is. Any strides that flatten to one for tokens and one for groups.
-   * Its type selects the cast, and a last group may be short:
+   * Its type and shape select the cast, and a last group may be short:
    *   fp32  [T, ceil(H / 128)]  groups of 128
+   *   e8m0  [T, ceil(H / 128)]  groups of 128, power-of-two scales
    *   e8m0  [T, ceil(H / 32)]   groups of 32, power-of-two scales
    *   int32 [T, H / 128]        the same, four to a word with the first in the low byte.
    * The cast is fp8.h's. With int32 it has DeepGEMM's bytes, where a group's max |y| counts as at least 1e-4.
@@ -73,6 +74,10 @@ typedef struct sennit_mhc_args {
   const int32_t* sinkhorn_iters; /* default 20 */
   const float* norm_eps;         /* default 1e-6 */
   const float* norm_scale;       /* default 1 */
+
+  /* Optional, with y_fp8: fp32, or e8m0 to round each scale up to a power of two. By default the type of
+   * y_scale, which must be able to hold it. An int32 counts as e8m0. */
+  const DLDataType* scale_format;
 } sennit_mhc_args;
 
 /* Steps 1 to 6. */

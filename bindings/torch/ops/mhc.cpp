@@ -40,7 +40,8 @@ size_t workspace_for(decltype(sennit_mhc_workspace_size) size, DLDevice device, 
 }
 
 struct Boundary final : Call, mhc::Args {
-  enum : int64_t { kNoQuant, kQuant1x128, kQuant1x32 };
+  // Python's `quant` and `scale_format` in one number, because AOTInductor's generated code cannot name e8m0.
+  enum : int64_t { kNoQuant, kQuant1x128, kQuant1x32, kQuant1x128Ue8m0 };
 
   MhcOp op{};
   bool reduces = false;  // x is first summed over the ranks of `comm`
@@ -49,8 +50,9 @@ struct Boundary final : Call, mhc::Args {
   bool return_y = true;
 
   void make_outputs(Outputs& outputs) override {
-    if (quant < kNoQuant || quant > kQuant1x32) {
-      fail(SENNIT_INVALID_VALUE, "quant: expected 0 (none), 1 (1x128) or 2 (1x32), got {}", quant);
+    if (quant < kNoQuant || quant > kQuant1x128Ue8m0) {
+      fail(SENNIT_INVALID_VALUE,
+           "quant: expected 0 (none), 1 (1x128), 2 (1x32) or 3 (1x128 in ue8m0), got {}", quant);
     }
     if (!return_y && quant == kNoQuant) {
       fail(SENNIT_INVALID_VALUE, "return_y: expected True, because there is no quant");
@@ -67,8 +69,9 @@ struct Boundary final : Call, mhc::Args {
     outputs.make(new_comb_mix, {kFloat32, shapes.comb_mix()});
     if (quant == kNoQuant) return;
     outputs.make(y_fp8, {outputs.e4m3(), shapes.row()});
-    outputs.make(y_scale, quant == kQuant1x32 ? Output{kE8m0, shapes.y_scale(true)}
-                                              : Output{kFloat32, shapes.y_scale(false), kScalePadding});
+    const TensorShape scales = shapes.y_scale(quant == kQuant1x32 ? 32 : 128);
+    outputs.make(y_scale,
+                 quant == kQuant1x128 ? Output{kFloat32, scales, kScalePadding} : Output{kE8m0, scales});
   }
 
   void prepare(Context& context) override {
@@ -139,7 +142,7 @@ void declare_boundary(const char* name, MhcOp kind, bool reduces = false) {
   }
 
   if (reduces) op.input("comm", call.comm);
-  op.selector("quant", call.quant);  // in the `_out` form, as in C, the type of y_scale selects the cast
+  op.selector("quant", call.quant);  // in the `_out` form, as in C, y_scale selects the cast
   op.selector("return_y", call.return_y);
   if (has_x) op.output("new_residual", call.new_residual);
   op.declaration.first_alias = has_x ? 'a' : 'b';

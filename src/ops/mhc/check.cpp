@@ -85,6 +85,7 @@ void CheckedCall::check_presence() const {
   if (args_.y_fp8 == nullptr) {
     refuse("y_scale", args_.y_scale, "there is no y_fp8");
     refuse("y_shared_scale", args_.y_shared_scale, "there is no y_fp8");
+    refuse("scale_format", args_.scale_format, "there is no y_fp8");
   }
   if (args_.y_shared_scale == nullptr)
     refuse("shared_block_m", args_.shared_block_m, "there is no y_shared_scale");
@@ -193,9 +194,8 @@ void CheckedCall::check_y_scales() {
     fail(SENNIT_INVALID_VALUE, "y_scale: packed scales need a hidden size that is a multiple of 128, got {}",
          params_.hidden);
   }
-  params_.quant = type == Type::kFloat32 ? Quant::kGroups128 : Quant::kGroups32;
+  params_.quant = cast_for(scales, type);
   params_.smallest_amax = packed ? kDeepGemmSmallestAmax : kSmallestAmax;
-  scales.expect_shape(shapes_.y_scale(type == Type::kE8m0));
   params_.y_scale = scale_layout(scales, packed);
 
   if (!packed) refuse("y_shared_scale", args_.y_shared_scale, "y_scale is not int32");
@@ -213,6 +213,23 @@ void CheckedCall::check_y_scales() {
          dims_text(shared.shape()));
   }
   params_.y_shared_scale = scale_layout(shared, true);
+}
+
+Quant CheckedCall::cast_for(const Argument& scales, Type type) const {
+  Type format = type == Type::kFloat32 ? type : Type::kE8m0;
+  if (args_.scale_format != nullptr) {
+    format = expect_type("scale_format", *args_.scale_format, {format, Type::kE8m0});
+  }
+  if (type == Type::kE8m0) {
+    // Where H is at most 32 the two shapes are one, and so are the two casts.
+    if (scales.has_shape(shapes_.y_scale(32))) return Quant::kGroups32Ue8m0;
+    if (scales.has_shape(shapes_.y_scale(128))) return Quant::kGroups128Ue8m0;
+    fail(SENNIT_INVALID_VALUE, "y_scale: expected shape {} for groups of 32 or {} for groups of 128, got {}",
+         shapes_.y_scale(32).text(), shapes_.y_scale(128).text(), dims_text(scales.shape()));
+  }
+  scales.expect_shape(shapes_.y_scale(128));
+  if (type == Type::kInt32) return Quant::kGroups32Ue8m0;  // four to a word
+  return format == Type::kE8m0 ? Quant::kGroups128Ue8m0InFp32 : Quant::kGroups128;
 }
 
 ScaleLayout CheckedCall::scale_layout(const Argument& scales, bool packed) {

@@ -35,6 +35,7 @@ class CheckedCall {
   void check_new_mixes();
   void check_y();
   void check_y_scales();
+  [[nodiscard]] Quant cast_for(const Argument& scales, Type type) const;
   ScaleLayout scale_layout(const Argument& scales, bool packed);
 
   Op op_;

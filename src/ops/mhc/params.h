@@ -16,7 +16,8 @@ enum class Source : int32_t {
   kExpand,    // expand_pre: x in every stream
 };
 
-enum class Quant : int32_t { kNone, kGroups128, kGroups32 };  // fp32 scales; UE8M0 scales
+// The cast of y. A UE8M0 scale is rounded up to a power of two, and stored as one byte unless it says fp32.
+enum class Quant : int32_t { kNone, kGroups128, kGroups32Ue8m0, kGroups128Ue8m0, kGroups128Ue8m0InFp32 };
 
 // Group g of row r is at data + r * row_stride + (g / 4) * quad_stride + (g % 4) * group_stride bytes.
 struct ScaleLayout {
@@ -73,7 +74,7 @@ struct Params {
   [[nodiscard]] SENNIT_INLINE const void* rows() const { return new_residual ? new_residual : residual; }
 };
 
-SENNIT_INLINE constexpr int group_size(Quant quant) { return quant == Quant::kGroups32 ? 32 : 128; }
+SENNIT_INLINE constexpr int group_size(Quant quant) { return quant == Quant::kGroups32Ue8m0 ? 32 : 128; }
 
 // The row of y_shared_scale that holds `token`.
 SENNIT_INLINE int64_t shared_scale_row(int32_t token, int32_t block_m) {
@@ -83,17 +84,18 @@ SENNIT_INLINE int64_t shared_scale_row(int32_t token, int32_t block_m) {
 
 // Returns what a group with this largest magnitude is multiplied by, and stores its scale if `store`.
 SENNIT_INLINE float emit_scale(const Params& p, int32_t token, int32_t group, float amax, bool store) {
-  const float scale = fp8_scale(amax, p.fp8_type, p.smallest_amax);
-  if (p.quant == Quant::kGroups128) {
+  float scale = fp8_scale(amax, p.fp8_type, p.smallest_amax);
+  const uint32_t byte = ue8m0_ceil(scale);
+  if (p.quant != Quant::kGroups128) scale = ue8m0_value(byte);
+  if (p.quant == Quant::kGroups128 || p.quant == Quant::kGroups128Ue8m0InFp32) {
     if (store) *reinterpret_cast<float*>(p.y_scale.at(token, group)) = scale;
     return 1.0F / scale;
   }
-  const uint32_t byte = ue8m0_ceil(scale);
   if (store) *p.y_scale.at(token, group) = static_cast<uint8_t>(byte);
   if (store && p.y_shared_scale.data != nullptr) {
     *p.y_shared_scale.at(shared_scale_row(token, p.shared_block_m), group) = static_cast<uint8_t>(byte);
   }
-  return 1.0F / ue8m0_value(byte);
+  return 1.0F / scale;
 }
 
 }  // namespace sennit::mhc

@@ -42,10 +42,8 @@ struct Shapes {
   [[nodiscard]] TensorShape row() const { return {leading, {hidden}}; }  // x, y and y_fp8
   [[nodiscard]] TensorShape mix() const { return {leading, {streams}}; }
   [[nodiscard]] TensorShape comb_mix() const { return {leading, {streams, streams}}; }
-  // An e8m0 scale covers 32 columns. An fp32 one covers 128, as do four e8m0 ones in an int32.
-  [[nodiscard]] TensorShape y_scale(bool is_e8m0) const {
-    return {leading, {groups_of(is_e8m0 ? 32 : 128, hidden)}};
-  }
+  // With one element for this many columns.
+  [[nodiscard]] TensorShape y_scale(int columns) const { return {leading, {groups_of(columns, hidden)}}; }
 
  private:
   Shapes(const char* name, Sizes outer, Size n, Size width)

@@ -224,6 +224,40 @@ TEST(MhcCheck, PackedScalesNeedWholeWords) {
   expect_refused(unpacked, "y_shared_scale");
 }
 
+TEST(MhcCheck, TheScalesMustBeAbleToHoldTheirFormat) {
+  for (const DLDataType scales : {kFloat32, kE8m0, kInt32}) {
+    Problem p(Op::kPre, {.hidden = 256});
+    p.args.scale_format = &kE8m0;
+    expect_refused(p, "scale_format");  // with no y_fp8
+    p.quantize(scales);
+    EXPECT_EQ(p.call(), SENNIT_OK) << sennit_last_error();
+    p.args.scale_format = &kBFloat16;
+    expect_refused(p, "scale_format", SENNIT_INVALID_TYPE);
+    p.args.scale_format = &kFloat32;
+    if (scales.code == kDLFloat) {
+      EXPECT_EQ(p.call(), SENNIT_OK) << sennit_last_error();
+    } else {
+      expect_refused(p, "scale_format", SENNIT_INVALID_TYPE);
+    }
+  }
+}
+
+TEST(MhcCheck, ScalesForOtherGroups) {
+  for (const auto& [scales, columns] : {std::pair{kE8m0, 64}, {kFloat32, 32}}) {
+    Problem p(Op::kPre, {.hidden = 256});
+    p.quantize(scales, columns);
+    p.args.scale_format = &kE8m0;
+    expect_refused(p, "y_scale");
+  }
+}
+
+TEST(MhcCheck, AnOlderCallersStructHasNoScaleFormat) {
+  Problem p(Op::kPre, {});
+  p.args.scale_format = &kBFloat16;
+  p.args.struct_size = offsetof(sennit_mhc_args, scale_format);
+  EXPECT_EQ(p.call(), SENNIT_OK) << sennit_last_error();
+}
+
 TEST(MhcCheck, WrongStructs) {
   EXPECT_EQ(sennit_mhc_post_pre(nullptr), SENNIT_INVALID_VALUE);
   FullProblem p;
@@ -232,7 +266,7 @@ TEST(MhcCheck, WrongStructs) {
   expect_refused(p, "stream.threads");
   stream = {0, 1, nullptr, nullptr};
   expect_refused(p, "stream.struct_size");
-  p.args.struct_size -= sizeof(void*);
+  p.args.struct_size = offsetof(sennit_mhc_args, norm_scale);
   expect_refused(p, "args.struct_size");
 }
 

@@ -43,9 +43,9 @@ void expect_accurate(Problem& p) {
 }
 
 // For contiguous scales, whose bytes are in the same order whether or not they are packed.
-void expect_cast_of_y(Problem& p) {
+void expect_cast_of_y(Problem& p, int64_t size, bool power_of_two) {
   const Buffer& scales = p["y_scale"];
-  const int64_t size = scales.tensor.dtype.code == kDLFloat ? 128 : 32;
+  const bool in_fp32 = scales.tensor.dtype.code == kDLFloat;
   const int64_t hidden = p.shape.hidden;
   int64_t group = 0;
   for (int64_t token = 0; token < p.shape.tokens; ++token) {
@@ -55,8 +55,8 @@ void expect_cast_of_y(Problem& p) {
       float largest = scales.tensor.dtype.code == kDLInt ? 1e-4F : 0x1p-110F;
       for (int64_t h = start; h < end; ++h) largest = std::max(largest, static_cast<float>(std::abs(y[h])));
       float scale = largest / 448;
-      if (size == 32) scale = static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
-      ASSERT_EQ(size == 32 ? std::ldexp(1.0, scales.bytes.at(group) - 127) : scales[group], scale);
+      if (power_of_two) scale = static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
+      ASSERT_EQ(in_fp32 ? scales[group] : std::ldexp(1.0, scales.bytes.at(group) - 127), scale);
       for (int64_t h = start; h < end; ++h) {
         ASSERT_EQ(p["y_fp8"].bytes.at(token * hidden + h), E4m3(static_cast<float>(y[h]) * (1 / scale)).bits);
       }
@@ -103,8 +103,21 @@ TEST_P(MhcCpu, EveryTailOfAVectorAGroupAndAPanel) {
         p.quantize(scales);
         run(p);
         expect_accurate(p);
-        expect_cast_of_y(p);
+        expect_cast_of_y(p, scales.bits == 8 ? 32 : 128, scales.bits == 8);
       }
+    }
+  }
+}
+
+TEST_P(MhcCpu, PowersOfTwoForGroupsOf128InEitherType) {
+  for (const int64_t hidden : {1, 32, 33, 128, 129, 1027}) {
+    for (const DLDataType scales : {kFloat32, kE8m0}) {
+      SCOPED_TRACE(hidden);
+      Problem p(Op::kHead, {.hidden = hidden});
+      p.quantize(scales, 128);
+      if (scales.bits == 32) p.args.scale_format = &kE8m0;
+      run(p);
+      expect_cast_of_y(p, 128, true);
     }
   }
 }
@@ -136,7 +149,7 @@ TEST_P(MhcCpu, PackedScalesAndTheirSharedCopy) {
   p.args.y_shared_scale = p.output("y_shared_scale", kInt32, {129, 2});
   p["y_shared_scale"].reshape({129, 2}, {1, 129});
   run(p);
-  expect_cast_of_y(p);
+  expect_cast_of_y(p, 32, true);
   std::vector<unsigned char> expected(p["y_shared_scale"].bytes.size(), Buffer::kUnwritten);
   for (size_t token = 0; token < 35; ++token) {
     const size_t row = token == 34 ? 128 : token % 32 * 4 + token / 32;

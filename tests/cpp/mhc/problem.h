@@ -92,11 +92,12 @@ class Problem {
 
   void shift() { args.pre_mix = input("pre_mix", kFloat32, {shape.tokens, shape.streams}, 0.1F, 1); }
 
-  // The type of the scales selects the cast.
-  void quantize(DLDataType scales) {
+  // The type and shape of the scales select the cast.
+  void quantize(DLDataType scales) { quantize(scales, scales.bits == 8 ? 32 : 128); }
+
+  void quantize(DLDataType scales, int64_t columns) {
     args.y_fp8 = output("y_fp8", kE4m3, {shape.tokens, shape.hidden});
-    args.y_scale = output("y_scale", scales,
-                          {shape.tokens, ceil_div<int64_t>(shape.hidden, scales.bits == 8 ? 32 : 128)});
+    args.y_scale = output("y_scale", scales, {shape.tokens, ceil_div(shape.hidden, columns)});
   }
 
   // The default range leans positive, so that a short row cannot cancel to nothing.

@@ -152,7 +152,7 @@ class Collapse {
   // Neighbouring lanes hold a whole group.
   SENNIT_DEVICE auto cast(const Params& p, const Words& y, int column) const {
     float amax = gpu::lanes_max<32 / kVector<T>>(gpu::largest_magnitude<T>(y));
-    const bool wide = p.quant == Quant::kGroups128;
+    const bool wide = group_size(p.quant) == 128;
     if (wide) amax = fmaxf(amax, gpu::from_lane_xor(amax, 32 / kVector<T>));
     if (wide) amax = fmaxf(amax, gpu::from_lane_xor(amax, 64 / kVector<T>));
     const int shift = wide ? 7 : 5;

@@ -180,7 +180,9 @@ class Epilogue {
   template <bool kWide>
   SENNIT_DEVICE void write_y() const {
     if (p_.quant == Quant::kNone) return write_y<kWide, Quant::kNone>();
-    p_.quant == Quant::kGroups128 ? write_y<kWide, Quant::kGroups128>() : write_y<kWide, Quant::kGroups32>();
+    if (p_.quant == Quant::kGroups128) return write_y<kWide, Quant::kGroups128>();
+    if (p_.quant == Quant::kGroups32Ue8m0) return write_y<kWide, Quant::kGroups32Ue8m0>();
+    write_y<kWide, Quant::kGroups128Ue8m0>();  // in bytes or in fp32
   }
 
   template <bool kWide, Quant kQuant>

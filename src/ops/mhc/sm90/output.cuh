@@ -13,7 +13,7 @@ class RowOfY {
   SENNIT_DEVICE RowOfY(const Params& p, uint32_t token, uint32_t column)
       : p_(p), at_(uint64_t{token} * static_cast<uint32_t>(p.hidden) + column) {
     if (kQuant != Quant::kNone) scale_ = p.y_scale.at(token, column / kGroup);
-    if (kQuant == Quant::kGroups32 && p.y_shared_scale.data != nullptr)
+    if (kQuant == Quant::kGroups32Ue8m0 && p.y_shared_scale.data != nullptr)
       shared_scale_ = p.y_shared_scale.at(shared_scale_row(token, p.shared_block_m), column / kGroup);
   }
 
@@ -66,8 +66,10 @@ class RowOfY {
     } else {
       constexpr uint32_t kTwiceTheBias = 254;
       const uint32_t byte = ue8m0_ceil(scale);
-      if (stores) *to = static_cast<uint8_t>(byte);
-      if (stores && p_.y_shared_scale.data != nullptr)
+      const bool in_fp32 = kQuant == Quant::kGroups128Ue8m0 && p_.quant == Quant::kGroups128Ue8m0InFp32;
+      if (stores && in_fp32) *reinterpret_cast<float*>(to) = ue8m0_value(byte);
+      if (stores && !in_fp32) *to = static_cast<uint8_t>(byte);
+      if (kQuant == Quant::kGroups32Ue8m0 && stores && p_.y_shared_scale.data != nullptr)
         shared_scale_[i * kStepQuads * p_.y_shared_scale.quad_stride] = static_cast<uint8_t>(byte);
       factor = ue8m0_value(kTwiceTheBias - byte);
     }
