@@ -20,6 +20,7 @@ BOUNDARIES = {
     **{f"{op}, all absent": (op, {"pre_mix": None, "norm_weight": None}, {}) for op in OPS if op != "post"},
     "post_pre, defaults given": ("post_pre", {"numbers": vars(Numbers())}, {"quant": None, "return_y": True}),
     "post_pre, 1x128": ("post_pre", {}, {"quant": "1x128"}),
+    "post_pre, 1x128 in ue8m0": ("post_pre", {}, {"quant": "1x128", "scale_format": "ue8m0"}),
     "pre, 1x32": ("pre", {}, {"quant": "1x32"}),
     "expand_pre, no y": ("expand_pre", {}, {"quant": "1x128", "return_y": False}),
 }

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mhc.cases import bits, make_case
+from mhc.cases import UE8M0_1X128, Result, bits, make_case
 from sennit import fp8
 
 from .cases import FEATURES, HIDDEN, compile_package
@@ -43,6 +43,10 @@ class Scaled(torch.nn.Module):
         case = self.case.but(residual=torch.stack([x.bfloat16()] * 4, 1))
         out = case.run("pre", quant="1x32").map(torch.empty_like)._replace(residual=None)
         results["out"] = case.run("pre", quant="1x32", out=out).y_scale
+        wide = case.run("pre", **UE8M0_1X128)
+        out = Result(y_scale=torch.empty_like(wide.y_scale))
+        results["out, 1x128"] = case.run("pre", **UE8M0_1X128, out=out).y_scale
+        results["layer"] = fp8.linear((wide.y_fp8, wide.y_scale), self.weight, self.buffer)
         return results
 
 

@@ -19,7 +19,8 @@ def layer(comm, case, x, total, y):
     comm.all_reduce(x, out=total)
     part = comm.reduce_scatter(comm.all_gather(x, -1) * 2, -1)
     out = mhc.Boundary(*[None] * 4, y, None, None)
-    return comm.post_pre(part, *case, quant="1x32", out=out)
+    cast = comm.post_pre(part, *case, quant="1x128", scale_format="ue8m0")
+    return *comm.post_pre(part, *case, quant="1x32", out=out), cast.y_fp8, cast.y_scale
 
 
 def compiled_beside_eager(device, backend):

@@ -40,8 +40,9 @@ def check_every_call(comm):
     assert_same_bits(comm.all_reduce(own, out=own), total(xs))
     assert_same_bits(comm.all_gather(xs[comm.rank].cfloat(), 1), torch.cat(xs, 1).cfloat())
     case, xs = make_case(device, 4, 1024), integers(world, (4, 1024), torch.bfloat16, device)
-    fused = comm.post_pre(**case.but(x=xs[comm.rank]).arguments("post_pre"), quant="1x128")
-    assert_same_bits(fused, case.but(x=total(xs)).run(quant="1x128"))
+    for cast in ({"quant": "1x128"}, {"quant": "1x128", "scale_format": "ue8m0"}):
+        fused = comm.post_pre(**case.but(x=xs[comm.rank]).arguments("post_pre"), **cast)
+        assert_same_bits(fused, case.but(x=total(xs)).run(**cast))
     return sorted(routes)
 
 

@@ -35,10 +35,10 @@ def test_any_number_of_tokens(make_group, device, world, hidden):
 
 @each_tier
 @each_form
-@pytest.mark.parametrize("quant", ["1x128", "1x32"])
-def test_every_option(make_group, device, hidden, shifted, quant):
+@pytest.mark.parametrize(("quant", "scale_format"), [("1x128", None), ("1x32", None), ("1x128", "ue8m0")])
+def test_every_option(make_group, device, hidden, shifted, quant, scale_format):
     case = make_case(device, 5, hidden, shifted=shifted, norm=shifted, numbers=DISTINCT_NUMBERS)
-    check(make_group(device, 2 + shifted), case, quant=quant, return_y=shifted)
+    check(make_group(device, 2 + shifted), case, quant=quant, scale_format=scale_format, return_y=shifted)
 
 
 @each_dtype

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from mhc.cases import DISTINCT_NUMBERS, DTYPES, OPS, each_form, make_case
+from mhc.cases import DISTINCT_NUMBERS, DTYPES, OPS, UE8M0_1X128, each_form, make_case
 from mhc.checks import assert_accurate, assert_fp8_is_cast_of_y, assert_same_bits
 from mhc.gradients import assert_gradients_accurate, assert_same_gradients, gradients, make_upstream
 from sennit import pack
@@ -47,6 +47,14 @@ def test_a_model_s_width(card):
 def test_the_fp8_output(card, hidden, quant):
     result = make_case("cpu", 5, hidden).run(quant=quant)
     assert_fp8_is_cast_of_y(result, quant, card.fp8_types[0])
+
+
+def test_ue8m0_scales_from_every_kernel(card):
+    def check_cast(case):
+        assert_fp8_is_cast_of_y(case.run(**UE8M0_1X128), dtype=card.fp8_types[0], **UE8M0_1X128)
+
+    cases = [make_case("cpu", 3, hidden, dtype=dtype) for hidden in (392, 161) for dtype in DTYPES]
+    card.check_each_kernel("mhc.post_pre", [functools.partial(check_cast, case) for case in cases])
 
 
 def test_the_schedule_changes_no_bit(card):

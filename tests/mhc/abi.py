@@ -44,6 +44,7 @@ class Args(ctypes.Structure):
         ("workspace_bytes", c_size_t),
         *((name, POINTER(Tensor)) for name in (*_INPUTS, *_OUTPUTS, "y_shared_scale")),
         ("optional_numbers", c_void_p * 8),
+        ("scale_format", POINTER(DataType)),
     )
 
 
@@ -67,7 +68,8 @@ def _device(device):
 
 
 def _dtype(dtype):
-    return DataType(4 if dtype == torch.bfloat16 else 2, 8 * dtype.itemsize, 1)
+    codes = {torch.bfloat16: 4, torch.float8_e4m3fn: 10, torch.float8_e4m3fnuz: 11, torch.float8_e8m0fnu: 14}
+    return DataType(codes.get(dtype, 2), 8 * dtype.itemsize, 1)
 
 
 def _view(tensor):
@@ -99,9 +101,12 @@ def _call(name, args):
     return status, "" if status == OK else library().sennit_last_error().decode()
 
 
-def post_pre(case, out, workspace):
+def post_pre(case, out, workspace, scale_format=None):
     tensors = {name: getattr(case, name) for name in _INPUTS} | dict(zip(_OUTPUTS, out, strict=True))
-    return _call("post_pre", _filled(Args, tensors, workspace))
+    args = _filled(Args, tensors, workspace)
+    if scale_format is not None:
+        args.scale_format = ctypes.pointer(_dtype(scale_format))
+    return _call("post_pre", args)
 
 
 def backward(op, forward, gradients, workspace):

@@ -26,6 +26,8 @@ DISTINCT_NUMBERS = {
     "norm_scale": 0.75,
 }
 
+UE8M0_1X128 = {"quant": "1x128", "scale_format": "ue8m0"}
+
 # On Hopper, a bf16 call with 4 streams gets the tuned kernel at one width and the portable at the other.
 TUNED, PORTABLE = 2048, 1000
 each_tier = pytest.mark.parametrize("hidden", [TUNED, PORTABLE], ids=["tuned", "portable"])
@@ -159,6 +161,14 @@ def make_case(
         pre_mix=uniform(tokens, streams) if shifted else None,
         numbers=numbers or {},
     )
+
+
+def cast_of(values, quant, **options):
+    """The result of a call whose y is exactly `values`."""
+    case = make_case(values.device.type, *values.shape, dtype=values.dtype, shifted=True, norm=False)
+    case.residual.zero_()[:, 0] = values
+    case.pre_mix.zero_()[:, 0] = 1
+    return case.run("pre", quant=quant, **options)
 
 
 def sm_count(device):

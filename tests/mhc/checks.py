@@ -98,8 +98,9 @@ def differs(got, expected):
     return torch.stack([(bits(a) != bits(b)).any() for a, b in pairs if a is not None]).any()
 
 
-def assert_fp8_is_cast_of_y(result, quant, dtype=None):
-    values, scales = reference.cast_to_fp8(result.y, quant, dtype or fp8.e4m3(result.y.device))
+def assert_fp8_is_cast_of_y(result, quant, dtype=None, scale_format=None):
+    dtype = dtype or fp8.e4m3(result.y.device)
+    values, scales = reference.cast_to_fp8(result.y, quant, dtype, scale_format=scale_format)
     got = Result(y_fp8=result.y_fp8, y_scale=result.y_scale)
     assert_same_bits(got, Result(y_fp8=values, y_scale=scales))
 

@@ -58,7 +58,7 @@ def collapse(rows, weights, norm_weight, numbers, u_dtype=torch.float64):
     return u / rms * norm_weight.double() * numbers.norm_scale
 
 
-def cast_to_fp8(y, quant, dtype=torch.float8_e4m3fn, smallest_amax=2**-110):
+def cast_to_fp8(y, quant, dtype=torch.float8_e4m3fn, smallest_amax=2**-110, scale_format=None):
     """The e4m3 values and the scales of a [T, H] tensor.
 
     Quotients are taken in float64 and rounded once, because on a GPU PyTorch divides by a scalar
@@ -69,7 +69,7 @@ def cast_to_fp8(y, quant, dtype=torch.float8_e4m3fn, smallest_amax=2**-110):
     groups = torch.nn.functional.pad(y.float(), (0, -hidden % size)).unflatten(1, (-1, size))
     scale = (groups.abs().amax(2).clamp_min(smallest_amax).double() / largest).float()
     stored = scale
-    if quant == "1x32":
+    if quant == "1x32" or scale_format == "ue8m0":
         fraction, exponent = torch.frexp(scale)
         biased = exponent - (fraction == 0.5).int() + 127
         scale = (biased << 23).view(torch.float32)

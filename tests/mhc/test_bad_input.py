@@ -1,5 +1,6 @@
 """Bad input gets an error that names the argument, with nothing written."""
 
+import itertools
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from sennit import mhc
 
-from .cases import BOUNDARY_OPS, OPS, PER_TOKEN, TUNED, WEIGHTS, Result, make_case
+from .cases import BOUNDARY_OPS, OPS, PER_TOKEN, TUNED, UE8M0_1X128, WEIGHTS, Result, make_case
 from .checks import assert_same_bits, assert_untouched
 
 EPSILONS = ("rms_eps", "pre_eps", "sinkhorn_eps", "norm_eps")
@@ -129,11 +130,22 @@ def test_wrong_outputs(case, field):
     assert_untouched(blank)
 
 
-def test_scales_of_the_other_quant(case):
-    blank = case.run(quant="1x32").poison()
-    with pytest.raises(TypeError, match=r"out\.y_scale"):
-        case.run(quant="1x128", out=blank)
-    assert_untouched(blank)
+@pytest.mark.parametrize("op", BOUNDARY_OPS)
+def test_wrong_scale_formats(case, op):
+    for value in ("e8m0", "", 1, torch.float8_e8m0fnu):
+        assert_refused(case, op, ValueError, "scale_format", quant="1x128", scale_format=value)
+    for quant, value in ((None, "ue8m0"), (None, "f32"), ("1x32", "f32")):
+        assert_refused(case, op, ValueError, "scale_format", quant=quant, scale_format=value)
+
+
+@pytest.mark.parametrize("op", BOUNDARY_OPS)
+def test_scales_of_another_cast(case, op):
+    for made, asked in itertools.permutations([{"quant": "1x128"}, {"quant": "1x32"}, UE8M0_1X128], 2):
+        blank = case.run(op, **made).blank()
+        error = TypeError if {"quant": "1x128"} in (made, asked) else ValueError
+        with pytest.raises(error, match=r"^out\.y_scale: expected"):
+            case.run(op, **asked, out=blank)
+        assert_untouched(blank)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sennit import mhc
 from sennit.compat.deep_gemm import mega_mhc
 
-from .cases import BOUNDARY_OPS, OPS, PER_TOKEN, Result, make_case
+from .cases import BOUNDARY_OPS, OPS, PER_TOKEN, UE8M0_1X128, Result, make_case
 from .checks import assert_same_bits
 from .test_deep_gemm import arguments_for, moe_outputs, outputs_of
 
@@ -52,11 +52,11 @@ def test_opcheck(device, op, into):
     opcheck(lambda: getattr(mhc, op)(**case.arguments(op), out=out if into else None))
 
 
-@pytest.mark.parametrize("quant", ["1x128", "1x32"])
+@pytest.mark.parametrize(("quant", "scale_format"), [("1x128", None), ("1x32", None), ("1x128", "ue8m0")])
 @pytest.mark.parametrize("op", BOUNDARY_OPS)
-def test_opcheck_with_fp8(op, quant):
+def test_opcheck_with_fp8(op, quant, scale_format):
     case = make_case("cpu", 6, 200, norm=False).map(lambda t: t.unflatten(0, (2, 3)), PER_TOKEN)
-    opcheck(lambda: case.run(op, quant=quant, return_y=quant == "1x32"))
+    opcheck(lambda: case.run(op, quant=quant, scale_format=scale_format, return_y=quant == "1x32"))
 
 
 def two_layers(case):
@@ -104,6 +104,24 @@ def test_out_under_compile(backend):
         with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):
             fill(case, mhc.Boundary(*out))
         assert_same_bits(out, expected)
+
+
+def test_ue8m0_scales_compile_once_for_every_batch(device):
+    def run(case, y_scale):
+        out = Result(y_scale=y_scale)
+        return case.run("expand_pre", **UE8M0_1X128), case.run(**UE8M0_1X128, out=out)
+
+    compiled = torch.compile(run, fullgraph=True)
+    for tokens in (5, 8, 67):
+        case = with_dynamic_tokens(make_case(device, tokens, 1024))
+        expected = run(case, None)
+        y_scale = expected[1].blank().y_scale
+        torch._dynamo.mark_dynamic(y_scale, 0)
+        with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
+            made, filled = compiled(case, y_scale)
+        assert_same_bits(made, expected[0])
+        assert made.y_scale.is_contiguous()
+        assert_same_bits(filled._replace(y_scale=y_scale), expected[1])
 
 
 def test_mega_mhc_under_compile():

@@ -13,7 +13,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sennit import fp8
 from sennit._runtime import calls
 
-from .cases import BOUNDARY_OPS, DISTINCT_NUMBERS, OPS, each_dtype, each_form, each_tier, make_case
+from .cases import (
+    BOUNDARY_OPS,
+    DISTINCT_NUMBERS,
+    OPS,
+    UE8M0_1X128,
+    each_dtype,
+    each_form,
+    each_tier,
+    make_case,
+)
 from .checks import assert_same_bits
 
 
@@ -51,8 +60,8 @@ def layouts(result):
 @pytest.mark.parametrize("op", OPS)
 def test_a_plain_call_gives_the_ops_results_without_it(device, dispatched, op, dtype, shifted, hidden):
     case = make_case(device, 5, hidden, dtype=dtype, shifted=shifted, numbers=DISTINCT_NUMBERS)
-    casts = [{"quant": "1x128"}, {"quant": "1x32", "return_y": False}] if op in BOUNDARY_OPS else []
-    for options in [{}, *casts]:
+    casts = [{"quant": "1x128"}, {"quant": "1x32", "return_y": False}, UE8M0_1X128]
+    for options in [{}, *casts] if op in BOUNDARY_OPS else [{}]:
         direct = case.run(op, **options)
         assert not dispatched
         with Dispatches():

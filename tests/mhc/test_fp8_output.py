@@ -5,18 +5,10 @@ import torch
 
 from sennit import fp8
 
-from .cases import BOUNDARY_OPS, Result, bits, each_dtype, each_form, each_tier, make_case, sm_count
+from .cases import BOUNDARY_OPS, Result, bits, cast_of, each_dtype, each_form, each_tier, make_case, sm_count
 from .checks import assert_fp8_is_cast_of_y, assert_same_bits
 
 each_quant = pytest.mark.parametrize("quant", ["1x128", "1x32"])
-
-
-def cast_of(values, quant):
-    """The result of a call whose y is exactly `values`."""
-    case = make_case(values.device.type, *values.shape, dtype=values.dtype, shifted=True, norm=False)
-    case.residual.zero_()[:, 0] = values
-    case.pre_mix.zero_()[:, 0] = 1
-    return case.run("pre", quant=quant)
 
 
 @each_quant

@@ -17,18 +17,19 @@ from .gradients import assert_gradients_accurate, gradients, make_upstream, run_
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
 
-def check_on_gpu(case, op, quant=None):
-    options = {"quant": quant} if quant and op in BOUNDARY_OPS else {}
+def check_on_gpu(case, op, quant=None, scale_format=None):
+    options = {"quant": quant, "scale_format": scale_format} if quant and op in BOUNDARY_OPS else {}
     result = case.map(torch.Tensor.cuda).run(op, **options).map(torch.Tensor.cpu)
     assert_accurate(case, result, op)
     if options:
-        assert_fp8_is_cast_of_y(result, quant)
+        assert_fp8_is_cast_of_y(result, quant, scale_format=scale_format)
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_tuned_kernels(op):
     check_on_gpu(make_case("cpu", 11, 1024), op, "1x128")
     check_on_gpu(make_case("cpu", 3, 2048, shifted=True, norm=False), op, "1x32")
+    check_on_gpu(make_case("cpu", 3, 4096), op, "1x128", "ue8m0")
 
 
 def test_tuned_kernel_with_a_row_that_it_reads_twice():
@@ -48,6 +49,7 @@ def test_tuned_kernel_with_enough_tokens_to_reuse_its_slots():
 def test_portable_kernels(dtype):
     for op in OPS:
         check_on_gpu(make_case("cpu", 3, 301, 3, dtype), op, "1x32")
+    check_on_gpu(make_case("cpu", 3, 301, 3, dtype), "post_pre", "1x128", "ue8m0")
     check_on_gpu(make_case("cpu", 2, 136, 8, dtype, shifted=True), "post_pre", "1x128")
     check_on_gpu(make_case("cpu", 4 * sm_count("cuda") + 1, 40, 2, dtype), "post_pre", "1x128")
     check_on_gpu(make_case("cpu", 19, 264, 4, dtype), "post_pre", "1x32")
@@ -68,7 +70,8 @@ def test_every_kernel_in_the_pack(op):
     for name in names:
         dtype = torch.float16 if "fp16" in name else torch.float32 if "fp32" in name else torch.bfloat16
         with pack.force(f"mhc.{op}", name):
-            check_on_gpu(make_case("cpu", 5, 1024, dtype=dtype), op, "1x128")
+            for scale_format in ("f32", "ue8m0"):
+                check_on_gpu(make_case("cpu", 5, 1024, dtype=dtype), op, "1x128", scale_format)
         assert pack.last_kernel() == name
 
 

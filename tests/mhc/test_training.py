@@ -88,12 +88,12 @@ def test_an_empty_batch_gives_the_weights_zeros(device, op):
         assert not gradient.any()
 
 
-@pytest.mark.parametrize("quant", ["1x128", "1x32"])
+@pytest.mark.parametrize(("quant", "scale_format"), [("1x128", None), ("1x32", None), ("1x128", "ue8m0")])
 @pytest.mark.parametrize("return_y", [False, True])
 @pytest.mark.parametrize("op", BOUNDARY_OPS)
-def test_fp8_outputs_carry_no_gradient(device, op, return_y, quant):
+def test_fp8_outputs_carry_no_gradient(device, op, return_y, quant, scale_format):
     def run(case, op):
-        result = case.run(op, quant=quant, return_y=return_y)
+        result = case.run(op, quant=quant, scale_format=scale_format, return_y=return_y)
         assert result.y_fp8.requires_grad
         return result
 

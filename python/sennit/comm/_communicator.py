@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sennit import mhc
+from sennit import fp8, mhc
 from sennit._runtime import calls, native, torch_private
 from sennit._runtime.rendezvous import Rendezvous
 from sennit.comm import _fallback, _setup
@@ -152,6 +152,7 @@ class Communicator:
         *,
         pre_mix: Tensor | None = None,
         quant: mhc.Quant | None = None,
+        scale_format: fp8.ScaleFormat | None = None,
         return_y: bool = True,
         out: mhc.Boundary | None = None,
         rms_eps: float = 1e-6,
@@ -169,18 +170,19 @@ class Communicator:
         """
         others = (residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
         options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+        casts = (quant, scale_format, return_y)
         self._expect_usable()
         try:
             if self._peers is not None and self.route(x) == "direct":
                 fused, inputs = ops.OPS[ops.POST_PRE], (x, *others, self._peers.id)
                 if out is not None and torch.compiler.is_compiling():  # as in _counted
-                    return _filled(out, mhc._post_pre(fused, inputs, options, quant, return_y, None))
-                return mhc._post_pre(fused, inputs, options, quant, return_y, out)
+                    return _filled(out, mhc._post_pre(fused, inputs, options, *casts, None))
+                return mhc._post_pre(fused, inputs, options, *casts, out)
             total = self._distributed(ops.POST_PRE, calls.expect_tensor("x", x), 0, None)
         except Exception:
             self._skip()
             raise
-        return mhc._post_pre(mhc_ops.POST_PRE, (total, *others), options, quant, return_y, out)
+        return mhc._post_pre(mhc_ops.POST_PRE, (total, *others), options, *casts, out)
 
     def register(self, tensor: Tensor) -> bool:
         """Lets peers read this tensor's storage where it lies, so that calls on it skip the copy in.

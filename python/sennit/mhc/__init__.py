@@ -22,6 +22,7 @@ from torch.compiler import is_dynamo_compiling
 
 from sennit._runtime import calls
 from sennit._runtime.ops import DeclaredOp, Values
+from sennit.fp8 import ScaleFormat
 from sennit.mhc import _autograd, _ops
 
 __all__ = ["Boundary", "Quant", "expand_pre", "head", "post", "post_pre", "pre"]
@@ -45,7 +46,7 @@ class Boundary(NamedTuple):
     y_fp8: Tensor | None = None
     """[T, H] e4m3. None without `quant`."""
     y_scale: Tensor | None = None
-    """[T, H/128] fp32 and column-major for "1x128"; [T, H/32] e8m0 for "1x32". None without `quant`."""
+    """[T, H/128] or [T, H/32], in e8m0 or column-major fp32, as from `fp8.quantize`. None without `quant`."""
 
 
 _OUTPUTS = _ops.POST_PRE.results
@@ -65,6 +66,7 @@ def post_pre(
     *,
     pre_mix: Tensor | None = None,
     quant: Quant | None = None,
+    scale_format: ScaleFormat | None = None,
     return_y: bool = True,
     out: Boundary | None = None,
     rms_eps: float = 1e-6,
@@ -89,6 +91,8 @@ def post_pre(
         norm_weight: [H], as `x` or fp32. Without it `y` is not normalised.
         pre_mix: as `post_mix`. If given, it weighs the streams in step 5 (the shifted form).
         quant: "1x128" for Hopper's FP8 products, or "1x32" for Blackwell's.
+        scale_format: "ue8m0" rounds each scale up to a power of two, and returns `float8_e8m0fnu`. It needs
+            `quant`. By default "1x128" has "f32", and "1x32" has "ue8m0", its only format.
         return_y: False leaves `y` out, and needs `quant`.
         out: the tensors to fill, none of which may overlap another argument.
         rms_eps: for the norm of step 2.
@@ -102,20 +106,26 @@ def post_pre(
     """
     options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
     if out is None and not is_dynamo_compiling():  # spelt out, since each layer waits for it
-        cast = _ops.quant_code(quant, return_y)
+        cast = _ops.quant_code(quant, return_y, scale_format)
         values = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix, cast, return_y)
         if (results := _eager_post_pre(values, options)) is not None:
             return tuple.__new__(Boundary, results)
     x = _autograd.autocast_x(x, residual)
     inputs = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
-    return _post_pre(_ops.POST_PRE, inputs, options, quant, return_y, out)
+    return _post_pre(_ops.POST_PRE, inputs, options, quant, scale_format, return_y, out)
 
 
 def _post_pre(
-    op: DeclaredOp, inputs: Values, options: Values, quant: Quant | None, return_y: bool, out: Boundary | None
+    op: DeclaredOp,
+    inputs: Values,
+    options: Values,
+    quant: Quant | None,
+    scale_format: ScaleFormat | None,
+    return_y: bool,
+    out: Boundary | None,
 ) -> Boundary:
     """For `sennit.comm` too, whose op takes one more input."""
-    cast = _ops.quant_code(quant, return_y)
+    cast = _ops.quant_code(quant, return_y, scale_format)
     if out is None:
         return Boundary(*op.dispatch((*inputs, cast, return_y), options))
     out = _complete(op, out, cast, return_y, residual=inputs[1])
@@ -132,6 +142,7 @@ def pre(
     *,
     pre_mix: Tensor | None = None,
     quant: Quant | None = None,
+    scale_format: ScaleFormat | None = None,
     return_y: bool = True,
     out: Boundary | None = None,
     rms_eps: float = 1e-6,
@@ -146,7 +157,7 @@ def pre(
     """Steps 2 to 6 of `post_pre`. The result's `residual` is the input itself; that of `out` is not used."""
     options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
     inputs = (residual, fn, scale, base, norm_weight, pre_mix)
-    cast = _ops.quant_code(quant, return_y)
+    cast = _ops.quant_code(quant, return_y, scale_format)
     if out is None:
         return Boundary(residual, *_ops.PRE((*inputs, cast, return_y), options))
     out = _complete(_ops.PRE, out, cast, return_y, residual=residual)
@@ -163,6 +174,7 @@ def expand_pre(
     *,
     pre_mix: Tensor | None = None,
     quant: Quant | None = None,
+    scale_format: ScaleFormat | None = None,
     return_y: bool = True,
     out: Boundary | None = None,
     rms_eps: float = 1e-6,
@@ -177,7 +189,7 @@ def expand_pre(
     """The first layer's boundary: copies `x` to the n streams that `fn` is for, then does as `pre`."""
     options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
     inputs = (x, fn, scale, base, norm_weight, pre_mix)
-    cast = _ops.quant_code(quant, return_y)
+    cast = _ops.quant_code(quant, return_y, scale_format)
     if out is None:
         return Boundary(*_ops.EXPAND_PRE((*inputs, cast, return_y), options, {"new_residual": "x"}))
     out = _complete(_ops.EXPAND_PRE, out, cast, return_y, x=x, fn=fn)
@@ -243,6 +255,6 @@ def _complete(op: DeclaredOp, out: object, quant: int, return_y: bool, **sized_b
     if missing := [name for name in _OUTPUTS if fields[name] is None and name not in unwanted]:
         fields.update(zip(missing, op.empty(missing, None, quant=quant, **sized_by), strict=True))
     complete = Boundary(*fields.values())
-    if quant != _ops.NO_QUANT:  # the op takes the cast from this type
-        calls.expect_tensor("out.y_scale", complete.y_scale, _ops.SCALE_TYPES[quant])
+    if quant != _ops.NO_QUANT:
+        _ops.expect_scales(complete.y_scale, quant, sized_by["x" if op is _ops.EXPAND_PRE else "residual"])
     return complete

@@ -13,23 +13,44 @@ POST = DECLARED["sennit_mhc_post"]
 HEAD = DECLARED["sennit_mhc_head"]
 BACKWARD = DECLARED["sennit_mhc_backward"]
 
-# The ops' `quant` argument.
-NO_QUANT, QUANT_1X128, QUANT_1X32 = range(3)
-SCALE_TYPES = {QUANT_1X128: torch.float32, QUANT_1X32: torch.float8_e8m0fnu}
+# The ops' `quant` argument, and for each cast the type of a scale and the columns that it covers.
+NO_QUANT, QUANT_1X128, QUANT_1X32, QUANT_1X128_UE8M0 = range(4)
+_SCALES = {
+    QUANT_1X128: (torch.float32, 128),
+    QUANT_1X32: (torch.float8_e8m0fnu, 32),
+    QUANT_1X128_UE8M0: (torch.float8_e8m0fnu, 128),
+}
 
 MOST_STREAMS = 8
 
 
-def quant_code(quant: object, return_y: bool) -> int:
+def quant_code(quant: object, return_y: bool, scale_format: object = None) -> int:
+    if scale_format not in (None, "f32", "ue8m0"):
+        raise ValueError(f"scale_format: expected 'f32', 'ue8m0' or None, got {scale_format!r}")
     if quant is None:
+        if scale_format is not None:
+            raise ValueError("scale_format: expected None, because there is no quant")
         if not return_y:
             raise ValueError("return_y: expected True, because there is no quant")
         return NO_QUANT
     if quant == "1x128":
-        return QUANT_1X128
+        return QUANT_1X128_UE8M0 if scale_format == "ue8m0" else QUANT_1X128
     if quant == "1x32":
+        if scale_format == "f32":
+            raise ValueError("scale_format: expected 'ue8m0' or None for quant '1x32', got 'f32'")
         return QUANT_1X32
     raise ValueError(f"quant: expected '1x128', '1x32' or None, got {quant!r}")
+
+
+def expect_scales(y_scale: object, quant: int, rows: Tensor) -> None:
+    """An `_out` op takes its cast from the type and the width of `y_scale`, so they must be `quant`'s."""
+    dtype, columns = _SCALES[quant]
+    shape = list(calls.expect_tensor("out.y_scale", y_scale, dtype).shape)
+    if not shape or rows.dim() == 0:  # the op refuses these
+        return
+    groups = (rows.shape[-1] + columns - 1) // columns
+    if shape[-1] != groups:
+        raise ValueError(f"out.y_scale: expected shape [..., {groups}] for groups of {columns}, got {shape}")
 
 
 def streams_of(residual: Tensor) -> int:
