@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mhc.cases import make_case
+from mhc.cases import UE8M0_1X128, make_case
 from sennit import mhc
 from sennit.comm import Communicator
 
@@ -43,6 +43,19 @@ def compiled_beside_eager(device, backend):
 
 def test_both_routes_trace_with_no_graph_break():
     assert spawn(2, compiled_beside_eager, "cpu", "aot_eager") == [["direct", "distributed"]] * 2
+
+
+def test_inductor_fills_e8m0_scales(make_group, device):
+    (comm,), case = make_group(device, 1).comms, make_case(device, 5, 256)
+    right = case.run(**UE8M0_1X128)
+
+    @torch.compile(fullgraph=True)
+    def fill(out):
+        comm.post_pre(**case.arguments("post_pre"), **UE8M0_1X128, out=out)
+
+    out = mhc.Boundary(*right.blank())
+    fill(out)
+    assert_same_bits(out, right)
 
 
 @pytest.mark.gpu

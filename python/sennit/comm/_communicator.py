@@ -339,7 +339,7 @@ def _filled(out: mhc.Boundary, result: mhc.Boundary) -> mhc.Boundary:
         if given is not None and made is not None:
             if isinstance(given, Tensor) and given.dim() == made.dim() + 1 and i in (1, 2):
                 made = made.unsqueeze(-1)  # a mix may be [T, n, 1]
-            fields[i] = ops.expect_output(given, made, list(made.shape)).copy_(made)
+            fields[i] = ops.copy_to(ops.expect_output(given, made, list(made.shape)), made)
     return mhc.Boundary(*fields)
 
 

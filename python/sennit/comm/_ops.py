@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sennit._runtime import calls, torch_private
+from sennit._runtime import calls, dispatch, schemas, torch_private
 from sennit._runtime.ops import DECLARED
 
 # As in the C ABI.
@@ -37,6 +37,26 @@ def expect_output(out: object, x: Tensor, shape: list[int]) -> Tensor:
         raise ValueError(f"out: expected shape {shape}, got {list(out.shape)}")
     if out.device != x.device:
         raise ValueError(f"out: expected it on {x.device}, where x is, got {out.device}")
+    return out
+
+
+def _copy_into(x: Tensor, out: Tensor) -> None:
+    out.copy_(x)
+
+
+_COPY_E8M0 = schemas.define(
+    "_copy_e8m0(Tensor x, Tensor(a!) out) -> ()",
+    _copy_into,
+    lambda *_: torch_private.unwrap_fills_of_any_type(),
+)
+dispatch.register(_COPY_E8M0)
+
+
+def copy_to(out: Tensor, x: Tensor) -> Tensor:
+    """Inductor cannot always generate a copy of e8m0, so an op makes that."""
+    if x.dtype != torch.float8_e8m0fnu:
+        return out.copy_(x)
+    calls.call(_COPY_E8M0, (x, out))
     return out
 
 
