@@ -16,7 +16,7 @@ from comm.reference import (
     expected,
     total,
 )
-from mhc.cases import Result, make_case
+from mhc.cases import UE8M0_1X128, Result, make_case
 from mhc.checks import assert_accurate
 from sennit import pack
 from sennit._runtime import native
@@ -104,6 +104,14 @@ def test_the_fused_all_reduce(card, make_group):
             assert_accurate(summed, Result(*got[0]))
             assert_same_bits(got, [summed.run()] * world)
     assert set(card.kernels_of("comm.post_pre")) <= set(card.launched)
+
+
+def test_the_fused_all_reduce_with_ue8m0_scales(card, make_group):
+    case, xs = make_case("cpu", 3, 392), draw(2, (3, 392))
+    got = make_group(2).run(
+        lambda c: c.post_pre(**case.but(x=xs[c.rank]).arguments("post_pre"), **UE8M0_1X128)
+    )
+    assert_same_bits(got, [case.but(x=total(xs)).run(**UE8M0_1X128)] * 2)
 
 
 @pytest.mark.parametrize("kernel", ["push_one_shot", "pull_two_shot"])
