@@ -6,15 +6,13 @@ Run as a module, it makes DeepGEMM compile for the shapes on its command line.
 import contextlib
 import functools
 import importlib.util
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from sennit._runtime import torch_private
+from sennit.bench import workers
 from sennit.bench.fp8.problem import Operands, Problem
 from sennit.bench.mhc import problem as mhc_problem
 
@@ -25,8 +23,6 @@ EAGER, DEEP_GEMM, THREE_LAUNCH = "eager", "deep-gemm", "three-launch"
 TITLES = {EAGER: "torch._scaled_mm", DEEP_GEMM: "DeepGEMM"}
 
 _PACKAGES = {EAGER: "torch", DEEP_GEMM: "deep_gemm", THREE_LAUNCH: "triton"}
-_MOST_PROCESSES = 16  # each holds a CUDA context
-_COMPILE_SECONDS = 300
 
 
 def installed(device: torch.device) -> list[str]:
@@ -42,7 +38,7 @@ def serving(recipe: str, peers: Sequence[str]) -> list[str]:
 def prepare(peer: str, time: Callable[[Function], float]) -> tuple[Function, str | None]:
     if peer == EAGER:
         return _scaled_mm, None
-    settings = {f"pdl={pdl}": functools.partial(_deep_gemm, pdl=pdl) for pdl in (False, True)}
+    settings = {f"pdl={pdl}": functools.partial(deep_gemm_product, pdl=pdl) for pdl in (False, True)}
     best = min(settings, key=lambda name: time(settings[name]))
     return settings[best], best
 
@@ -51,44 +47,39 @@ def _scaled_mm(operands: Operands) -> Tensor:
     return torch_private.scaled_mm(*operands, out_dtype=torch.bfloat16)
 
 
-def _deep_gemm(operands: Operands, pdl: bool = False) -> Tensor:
+@contextlib.contextmanager
+def deep_gemm_pdl(pdl: bool) -> Iterator[None]:
+    """Whether DeepGEMM uses programmatic dependent launch (PDL). The setting is global."""
+    import deep_gemm
+
+    deep_gemm.set_pdl(pdl)
+    try:
+        yield
+    finally:
+        deep_gemm.set_pdl(False)
+
+
+def deep_gemm_product(operands: Operands, pdl: bool = False) -> Tensor:
     import deep_gemm
 
     a, b, scale_a, scale_b = operands
     out = a.new_empty(len(a), b.shape[1], dtype=torch.bfloat16)
-    deep_gemm.set_pdl(pdl)
-    try:
+    with deep_gemm_pdl(pdl):
         deep_gemm.fp8_gemm_nt((a, scale_a), (b.t(), scale_b.t()), out, compiled_dims="nk")
-    finally:
-        deep_gemm.set_pdl(False)  # the setting is global
     return out
 
 
 def precompile(device: torch.device, gemms: Sequence[Problem], boundaries: Sequence[Problem]) -> None:
-    """Fills DeepGEMM's cache from many processes, since it takes seconds for each shape.
-
-    What fails here fails again when it is timed, and is reported then.
-    """
+    """Fills DeepGEMM's cache."""
     jobs = [f"gemm,{p.m},{p.n},{p.k}" for p in gemms] + [f"boundary,{p.m},0,{p.k}" for p in boundaries]
-    count = min(len(jobs), len(os.sched_getaffinity(0)), _MOST_PROCESSES)
-    command = [sys.executable, "-m", __name__, str(device)]
-    quiet = subprocess.DEVNULL
-    processes = [subprocess.Popen(command + jobs[i::count], stdout=quiet, stderr=quiet) for i in range(count)]
-    try:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            for process in processes:
-                process.wait(_COMPILE_SECONDS)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+    workers.run(__name__, device, [[job] for job in jobs])
 
 
 def _compile(device: torch.device, job: str) -> None:
     kind, *sizes = job.split(",")
     m, n, k = map(int, sizes)
     if kind == "gemm":
-        _deep_gemm(Problem("block", m, n, k).copies(device)[0])
+        deep_gemm_product(Problem("block", m, n, k).copies(device)[0])
         return
     from sennit.bench.mhc.peers import three_launches
 
@@ -99,6 +90,4 @@ def _compile(device: torch.device, job: str) -> None:
 
 
 if __name__ == "__main__":
-    torch.cuda.set_device(sys.argv[1])
-    for _job in sys.argv[2:]:
-        _compile(torch.device(sys.argv[1]), _job)
+    workers.serve(_compile)

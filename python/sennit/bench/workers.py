@@ -1,0 +1,60 @@
+"""Runs peers in many processes before they are timed, to fill their compile caches.
+
+A peer takes seconds to compile for each shape, on one core.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from sennit.bench import timer
+
+_MOST_PROCESSES = 16  # each holds a CUDA context
+_SECONDS = 300
+
+
+def run(module: str, device: torch.device, groups: Sequence[Sequence[str]]) -> list[str]:
+    """Shares out groups of jobs among processes that run `module`, which calls `serve`.
+
+    Returns the jobs that killed their process or spoiled its CUDA context, as they would the caller's.
+    """
+    count = min(len(groups), len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+    deadline = time.monotonic() + _SECONDS
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        processes = {}
+        for index in range(count):
+            current = Path(folder, str(index))
+            current.touch()
+            jobs = [job for group in groups[index::count] for job in group]
+            command = [sys.executable, "-m", module, str(device), str(current), *jobs]
+            process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            processes[current] = stack.enter_context(process)
+            stack.callback(process.kill)
+        fatal = []
+        for current, process in processes.items():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+                if job := current.read_text():
+                    fatal.append(job)
+        return fatal
+
+
+def serve(do: Callable[[torch.device, str], object]) -> None:
+    """Does the jobs on the command line. One that raises will be reported when it is timed."""
+    device, current = torch.device(sys.argv[1]), Path(sys.argv[2])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    timer.synchronize(device)
+    for job in sys.argv[3:]:
+        current.write_text(job)
+        with contextlib.suppress(Exception), torch.inference_mode():
+            do(device, job)
+        timer.synchronize(device)
+    current.write_text("")
