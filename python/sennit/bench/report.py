@@ -62,8 +62,13 @@ class Report:
 
     @property
     def succeeded(self) -> bool:
-        """Whether Sennit ran, and was right, at every shape. A peer's failure does not count."""
-        return all(row.time(SENNIT) is not None for row in self.rows)
+        """Whether Sennit ran, and was right, at every shape and in every column that is named after it."""
+        return all(
+            row.time(name) is not None
+            for row in self.rows
+            for name in (SENNIT, *row.results)
+            if name.split()[0] == SENNIT
+        )
 
     def speedups(self) -> dict[str, dict[str, float]]:
         """For each peer, its time over Sennit's at the shapes where both ran."""
@@ -145,15 +150,22 @@ def _table(report: Report) -> Table:
 
 
 def write_json(report: Report, path: Path) -> None:
-    path.write_text(
-        json.dumps({**dataclasses.asdict(report), "speedups": report.speedups()}, indent=2) + "\n"
-    )
+    path.write_text(json.dumps(_saved(report), indent=2) + "\n")
+
+
+def write_parts(reports: Mapping[str, Report], path: Path) -> None:
+    """Several reports in one file, each under its name."""
+    path.write_text(json.dumps({name: _saved(part) for name, part in reports.items()}, indent=2) + "\n")
+
+
+def _saved(report: Report) -> dict[str, Any]:
+    return {**dataclasses.asdict(report), "speedups": report.speedups()}
 
 
 def read_json(
     paths: Sequence[Path], peers: Collection[str] | None, sizes: Mapping[str, Collection[int] | None]
 ) -> list[Report]:
-    """What `write_json` wrote, cut down to these peers and sizes.
+    """What `write_json` or `write_parts` wrote, cut down to these peers and sizes.
 
     Files with one title make one report, in which the last row of a shape stands.
     """

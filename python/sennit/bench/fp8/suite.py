@@ -1,8 +1,6 @@
 """`sennit bench fp8`: the GEMM in each recipe, the cast, and the boundary with the GEMM after it."""
 
 import argparse
-import dataclasses
-import json
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -49,8 +47,7 @@ def run(args: argparse.Namespace) -> int:
         report.show(results, console)
         console.print()
         if args.json:  # after each part, so that a run cut short keeps what it has measured
-            data = {name: {**dataclasses.asdict(r), "speedups": r.speedups()} for name, r in reports.items()}
-            args.json.write_text(json.dumps(data, indent=2) + "\n")
+            report.write_parts(reports, args.json)
         if args.plot:
             suffix = f"-{part}" if len(parts) > 1 else ""
             report.write_plot(results, args.plot.with_stem(args.plot.stem + suffix))
