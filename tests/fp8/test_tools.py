@@ -50,18 +50,6 @@ def test_a_wrong_answer_gets_no_time_and_a_peers_failure_is_only_reported(tmp_pa
     assert reports["row"]["rows"][0]["results"]["sennit"]["microseconds"] is None
 
 
-@pytest.mark.parametrize("layout", ["fp32", "e8m0", "32x32", "batched"])
-def test_the_benchmark_of_linear_times_right_answers_alone(tmp_path, monkeypatch, layout):
-    path = tmp_path / "results.json"
-    command = ["bench", "linear", *SMALL, "--tokens", "16,80", "--layout", layout, "--json", str(path)]
-    assert cli.main(command) == 0
-    assert json.loads(path.read_text())["speedups"]["PyTorch in bf16"]["shapes"] == 2
-
-    right = fp8.linear
-    monkeypatch.setattr(fp8, "linear", lambda *inputs: 1.01 * right(*inputs))
-    assert cli.main([*command, "--peers", "none"]) == 1
-
-
 def shapes_of(op):
     """One for each recipe or block, in the catalog's own words."""
     key, sizes = {

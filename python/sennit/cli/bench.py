@@ -72,8 +72,17 @@ def register(subparsers: Any) -> None:
         help="time these forms of Sennit's GEMM beside it",
     )
     linear = parser.add_argument_group("linear", "It takes fp8's sizes; eager is PyTorch's product in bf16.")
+    linear.add_argument("--layout", choices=("fp32", "e8m0", "32x32", "batched"), help="default: all")
     linear.add_argument(
-        "--layout", choices=("fp32", "e8m0", "32x32", "batched"), default="fp32", help="default: %(default)s"
+        "--after-foreign",
+        action="store_true",
+        help="as in a model, time each call after another library's kernel that writes x, less its time",
+    )
+    linear.add_argument(
+        "--no-precompile",
+        dest="precompile",
+        action="store_false",
+        help="start no processes to compile the peers, as when their caches are full",
     )
     comm = parser.add_argument_group(
         "comm", "Run it under torchrun, or give --ranks. post_pre takes mhc's too."
@@ -91,9 +100,13 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from sennit.bench import machine, report
 
     if args.saved:
-        return _present(
-            report.read_json(args.saved, args.peers, {"T": args.tokens, "H": args.hidden}), args.plot
-        )
+        saved = report.read_json(args.saved, args.peers, {"T": args.tokens, "H": args.hidden})
+        status = _present(saved, args.plot)
+        if args.op == "linear":
+            from sennit.bench.linear import summary
+
+            summary.show(saved, report.console())
+        return status
     suite = importlib.import_module(f"sennit.bench.{_SUITES[args.op]}")
     known = getattr(suite, "PEERS", ())
     if not set(args.peers or ()) <= set(known):

@@ -1,25 +1,25 @@
 """An FP8 linear layer as the benchmark poses it: its data, its cost, and its answer in float64."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sennit import fp8
-from sennit.bench import timer
 from sennit.bench.fp8.problem import dequantize
 
 # The boundary before a layer casts a large batch, so only smaller ones come in bf16.
-_MOST_WIDE_TOKENS = 64
+MOST_WIDE_TOKENS = 64
+
+Call = Callable[[int], Tensor]  # the layer, on the copy of its data with this index
 
 
-class Inputs(NamedTuple):
-    x: Tensor
-    cast_x: tuple[Tensor, Tensor]
-    weight: Tensor
-    scale: Tensor
-    wide_weight: Tensor  # what the weight and its scales stand for, in bf16
+class Candidate(NamedTuple):
+    activations: Sequence[Tensor]  # the copies of x that it reads, cast or not
+    settings: Mapping[str | None, Call]  # the fastest counts
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Problem:
     block: int  # the side of a weight's blocks
     scale_format: fp8.ScaleFormat
     batches: int | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        """With x in FP8, and without the scales."""
+        return (self.batches or 1) * (self.m + self.n) * self.k
 
     @property
     def bytes_moved(self) -> int:
@@ -43,39 +48,69 @@ class Problem:
 
     @property
     def casts(self) -> bool:
-        return self.m <= _MOST_WIDE_TOKENS
+        return self.m <= MOST_WIDE_TOKENS
 
-    def copies(self, device: torch.device) -> list[Inputs]:
+    def data(self, device: torch.device, copies: int) -> "Data":
         generator = torch.Generator(device).manual_seed(0)
         batch = (self.batches,) if self.batches else ()
         x = torch.randn(self.m, *batch, self.k, dtype=torch.bfloat16, device=device, generator=generator)
-        shape = (*batch, self.n, self.k)
-        weight = (64 * torch.randn(shape, device=device, generator=generator)).clamp(-240, 240)
-        weight = weight.to(fp8.e4m3(device))
-        counts = (*batch, -(-self.n // self.block), -(-self.k // self.block))
-        scale = torch.randint(-9, -5, counts, device=device, generator=generator).float().exp2()
-        if self.scale_format == "ue8m0":
-            scale = scale.to(torch.float8_e8m0fnu)
-        wide = self._dequantized(weight, scale).view(shape).bfloat16()
-        return [
-            Inputs(x.clone(), self._cast(x), weight.clone(), scale.clone(), wide.clone())
-            for _ in range(timer.copies_needed(weight.numel() + x.numel(), device))
-        ]
+        weight = torch.randn(*batch, self.n, self.k, device=device, generator=generator)
+        weight = weight.mul_(64).clamp_(-240, 240).to(fp8.e4m3(device))
+        return Data(self, x, [weight.clone() for _ in range(copies)])
 
-    def exact(self, inputs: Inputs, *, from_cast: bool = True) -> Tensor:
-        """Of the cast x, or of x itself."""
-        q, scale = (each.flatten(0, -2) for each in inputs.cast_x)
-        x = dequantize(q, scale.float(), (1, self.block)) if from_cast else inputs.x.double()
-        weight = self._dequantized(inputs.weight, inputs.scale)
-        product = torch.einsum("mgk,gnk->mgn", x.view(self.m, -1, self.k), weight)
-        return product.reshape(*inputs.x.shape[:-1], self.n)
 
-    def _cast(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return fp8.quantize(x, (1, self.block), scale_format=self.scale_format)
+@dataclass(frozen=True)
+class Data:
+    """Candidates share the weight's copies. The rest is made, and copied, only for those that read it."""
 
-    def _dequantized(self, weight: Tensor, scale: Tensor) -> Tensor:
-        """With a dimension for batches, even where there are none."""
-        matrices = zip(
-            weight.view(-1, self.n, self.k), scale.float().view(-1, *scale.shape[-2:]), strict=True
+    problem: Problem
+    x: Tensor
+    weights: Sequence[Tensor]
+
+    def copies(self, tensor: Tensor) -> list[Tensor]:
+        """One for each weight. Unlike a clone, each keeps the gaps between padded columns."""
+        return [tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) for _ in self.weights]
+
+    def rescaled(self, block: int, scale_format: fp8.ScaleFormat) -> "Data":
+        """The same x and the same bytes of weights, with another layout of scales."""
+        return replace(self, problem=replace(self.problem, block=block, scale_format=scale_format))
+
+    @functools.cached_property
+    def scale(self) -> Tensor:
+        """The weight's. They are powers of two in either format."""
+        *batch, n, k = self.weights[0].shape
+        counts = (*batch, -(-n // self.problem.block), -(-k // self.problem.block))
+        generator = torch.Generator(self.x.device).manual_seed(1)
+        scale = torch.randint(-9, -5, counts, device=self.x.device, generator=generator).float().exp2()
+        return scale.to(torch.float8_e8m0fnu) if self.problem.scale_format == "ue8m0" else scale
+
+    def cast(self) -> tuple[Tensor, Tensor]:
+        """A new copy of x, as the layer would cast it."""
+        return fp8.quantize(self.x, (1, self.problem.block), scale_format=self.problem.scale_format)
+
+    def wide_weight(self) -> Tensor:
+        """What the weight and its scales stand for, in float64."""
+        weight, block = self.weights[0], (self.problem.block, self.problem.block)
+        if weight.dim() == 2:
+            return dequantize(weight, self.scale.float(), block)
+        return torch.stack(
+            [dequantize(*each, block) for each in zip(weight, self.scale.float(), strict=True)]
         )
-        return torch.stack([dequantize(q, own, (self.block, self.block)) for q, own in matrices])
+
+    @functools.cached_property
+    def exact(self) -> Tensor:
+        """The answer for the cast x."""
+        q, scale = (each.flatten(0, -2) for each in self.cast())
+        x = dequantize(q, scale.float(), (1, self.problem.block))
+        return product(x.view(self.x.shape), self.wide_weight())
+
+    @functools.cached_property
+    def exact_without_cast(self) -> Tensor:
+        return product(self.x.double(), self.wide_weight())
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """The layer in a wide type."""
+    if weight.dim() == 2:
+        return torch.nn.functional.linear(x, weight)
+    return torch.einsum("mgk,gnk->mgn", x, weight)

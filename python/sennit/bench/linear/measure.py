@@ -1,0 +1,110 @@
+"""One shape of the layer: Sennit and its peers, checked against float64 and timed in turns."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sennit import fp8
+from sennit.bench import timer
+from sennit.bench.comparison import Comparison
+from sennit.bench.fp8.problem import error, tolerance
+from sennit.bench.linear import layouts
+from sennit.bench.linear.peers import Peer
+from sennit.bench.linear.problem import Call, Candidate, Data, Problem
+from sennit.bench.report import SENNIT, Result
+
+_Outputs = tuple[Tensor, Tensor]  # a candidate's, and what it should be
+_Checked = Callable[[int], _Outputs]
+
+# A peer's own cast rounds other values than Sennit's does, so it is held to the answer for x itself.
+# Over a thousand values the errors of two casts differ by up to a fifth.
+_CAST_SPREAD = 1.3
+
+
+class _Entry(NamedTuple):
+    prepare: Callable[[Data], Candidate]
+    data: Data
+    takes_cast: bool = True
+
+
+def measure(
+    problem: Problem, device: torch.device, peers: Sequence[Peer], after_foreign: bool
+) -> dict[str, Result]:
+    data = problem.data(device, timer.copies_needed(problem.bytes_read, device))
+    entries = {SENNIT: _Entry(_sennit, data)}
+    entries |= {name: _Entry(_sennit, data.rescaled(*how)) for name, how in layouts.variants(problem).items()}
+    entries |= {peer.title: _Entry(peer.prepare, data, peer.takes_cast) for peer in peers}
+    comparison = Comparison[int, _Outputs](
+        device, range(len(data.weights)), lambda _, outputs: {"out": error(*outputs)}
+    )
+    foreign: dict[str, str] = {}  # for each candidate, the column of the kernel before it
+
+    def prepare(name: str) -> tuple[_Checked, str | None]:
+        candidate, expected = entries[name].prepare(entries[name].data), _expected(entries[name])
+        before = []
+        if after_foreign:
+            before.append(_foreign(candidate.activations))
+            foreign[name] = str(candidate.activations[0].dtype)
+        calls = {config: _chain([*before, call], expected) for config, call in candidate.settings.items()}
+        best = next(iter(calls))
+        if len(calls) > 1:
+            best = min(calls, key=lambda config: comparison.time(calls[config], seconds=0))
+        return calls[best], best
+
+    candidates = {name: functools.partial(prepare, name) for name in entries}
+    if after_foreign:
+        for x in (data.x, data.cast()[0]):
+            candidates[str(x.dtype)] = functools.partial(_foreign_alone, data.copies(x))
+    tolerances = {name: {"out": _tolerance(entry)} for name, entry in entries.items()}
+    results = comparison.measure_all(candidates, {"out": 0}, tolerances)
+    for name, column in foreign.items():
+        results[name] = _less(results[name], results[column])
+    return {name: results[name] for name in entries}
+
+
+def _sennit(data: Data) -> Candidate:
+    scales = data.copies(data.scale)
+    if data.problem.casts:
+        xs = data.copies(data.x)
+        return Candidate(xs, {None: lambda i: fp8.linear(xs[i], data.weights[i], scales[i])})
+    pairs = [data.cast() for _ in data.weights]
+    return Candidate(
+        [q for q, _ in pairs], {None: lambda i: fp8.linear(pairs[i], data.weights[i], scales[i])}
+    )
+
+
+def _expected(entry: _Entry) -> Tensor:
+    return entry.data.exact if entry.takes_cast else entry.data.exact_without_cast
+
+
+def _tolerance(entry: _Entry) -> float:
+    cast_error = 0 if entry.takes_cast else error(entry.data.exact, _expected(entry))
+    return tolerance(entry.data.exact) + _CAST_SPREAD * cast_error
+
+
+def _chain(calls: Sequence[Call], expected: Tensor) -> _Checked:
+    return lambda i: ([call(i) for call in calls][-1], expected)
+
+
+def _foreign(activations: Sequence[Tensor]) -> Call:
+    """A kernel of PyTorch's that writes a copy of x anew, with the same values."""
+    targets = [x.view(torch.int8) if x.element_size() == 1 else x for x in activations]  # FP8 has no neg
+    negated = -targets[0]
+    return lambda i: torch.neg(negated, out=targets[i])
+
+
+def _foreign_alone(activations: Sequence[Tensor]) -> tuple[_Checked, str | None]:
+    one = torch.ones(1)  # there is nothing to check
+    return _chain([_foreign(activations), lambda _: one], one), None
+
+
+def _less(both: Result, foreign: Result) -> Result:
+    if both.microseconds is None:
+        return both
+    if foreign.microseconds is None or foreign.microseconds >= both.microseconds:
+        return Result(failure=foreign.failure or "it took no longer than torch.neg alone")
+    return replace(both, microseconds=both.microseconds - foreign.microseconds)
