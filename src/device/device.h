@@ -59,6 +59,8 @@ struct TiledMatrix {
   int tile_columns;
   bool swizzled;            // in shared memory, where a tile's row then has 128 bytes
   bool reads_ahead = true;  // whether L2 fetches 256 bytes for a miss
+  int64_t batches = 0;      // if not 0, there are so many matrices, and a third coordinate picks one
+  int64_t batch_stride = 0;
 };
 
 // Device memory through which the blocks of one launch agree. Each launch leaves it ready for the next, and

@@ -70,10 +70,11 @@ SENNIT_DEVICE uint32_t pack_fp8(Type type, float low, float high) {
   return type == kE4m3 ? pack_fp8<kE4m3>(low, high) : pack_fp8<kE5m2>(low, high);
 }
 
-// Eight bf16.
+// Eight values of 16 bits.
+template <class T = bf16>
 SENNIT_DEVICE uint2 scale_to_e4m3(const Words& words, float factor) {
   const auto pair = [&](int i) {
-    return pack_e4m3(low_bf16(words[i]) * factor, high_bf16(words[i]) * factor);
+    return pack_e4m3(value_at<T>(words, 2 * i) * factor, value_at<T>(words, 2 * i + 1) * factor);
   };
   return {pair(0) | pair(1) << 16U, pair(2) | pair(3) << 16U};
 }

@@ -131,6 +131,19 @@ SENNIT_DEVICE Words load(const void* global) {
   return {words.x, words.y, words.z, words.w};
 }
 
+// These two take a pointer of which the compiler does not know that it is to global memory.
+template <class T>
+SENNIT_DEVICE T load_global(const T* global) {
+  __builtin_assume(__isGlobal(global));
+  return *global;
+}
+
+template <class T>
+SENNIT_DEVICE void store_global(T* global, T value) {
+  __builtin_assume(__isGlobal(global));
+  *global = value;
+}
+
 // Bypasses L1, so it sees what other blocks of this launch have published.
 SENNIT_DEVICE Words load_l2(const void* global, CachePolicy policy) {
   Words words;

@@ -16,9 +16,10 @@ struct RingCursor {
     if (++index == kStages) index = 0, parity ^= 1;
   }
 
+  // By at most kStages.
   SENNIT_DEVICE void advance(uint32_t count) {
-    parity ^= (index + count) / kStages % 2;
-    index = (index + count) % kStages;
+    index += count;
+    if (index >= kStages) index -= kStages, parity ^= 1;
   }
 };
 
@@ -54,10 +55,13 @@ struct Pipeline : LoadPipeline<kStages> {
 
   uint64_t (&empty)[kStages];
 
-  // By one thread for each stage, with the arrivals that fill it and that free it.
-  SENNIT_DEVICE void init(int stage, uint32_t producers, uint32_t consumers) const {
-    barrier_init(this->full[stage], producers);
-    barrier_init(empty[stage], consumers);
+  // By one thread, with the arrivals that fill a stage and that free it. Lanes would only take turns.
+  SENNIT_DEVICE void init(uint32_t producers, uint32_t consumers) const {
+    SENNIT_UNROLL
+    for (int stage = 0; stage < kStages; ++stage) {
+      barrier_init(this->full[stage], producers);
+      barrier_init(empty[stage], consumers);
+    }
   }
 
   SENNIT_DEVICE void acquire(Cursor at) const { barrier_wait(empty[at.index], at.parity ^ 1); }

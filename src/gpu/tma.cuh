@@ -16,6 +16,10 @@ SENNIT_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");
 }
 
+// Its two halves, for work that need not wait between them.
+SENNIT_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+SENNIT_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+
 // Before cluster_sync, lets other blocks see this thread's stores to its own shared memory. A full
 // release would also wait for a trip to L2.
 SENNIT_DEVICE void publish_shared() {
@@ -36,6 +40,15 @@ SENNIT_DEVICE float4 load_from_block(uint32_t address) {
                : "r"(address)
                : "memory");
   return v;
+}
+
+// Stores to another block, and counts the bytes at a barrier there. Both addresses are from `in_block`.
+SENNIT_DEVICE void send_to_block(uint32_t address, float4 v, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          address),
+      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier)
+      : "memory");
 }
 
 // True in one lane. The compiler then knows that what follows runs once, as TMA wants.
@@ -65,12 +78,6 @@ SENNIT_DEVICE void barrier_expect(uint64_t& barrier, uint32_t bytes) {
                                        &barrier, bytes);
 }
 
-// Without arriving.
-SENNIT_DEVICE void barrier_expect_more(uint64_t& barrier, uint32_t bytes) {
-  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
-               : "memory");
-}
-
 // Holds the barrier's phase open until this thread's copy_async calls so far have landed.
 SENNIT_DEVICE void barrier_await_copies(uint64_t& barrier) {
   asm volatile("cp.async.mbarrier.arrive.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
@@ -79,6 +86,17 @@ SENNIT_DEVICE void barrier_await_copies(uint64_t& barrier) {
 SENNIT_DEVICE void barrier_wait(uint64_t& barrier, uint32_t parity) {
   while (!cuda::ptx::mbarrier_try_wait_parity(&barrier, parity)) {
   }
+}
+
+SENNIT_DEVICE uint32_t cycles() { return cuda::ptx::get_sreg_clock(); }
+
+// For a whole warp. Returns whether the phase ended before cycles() got to `deadline`.
+SENNIT_DEVICE bool barrier_wait_until(uint64_t& barrier, uint32_t parity, uint32_t deadline) {
+  constexpr uint32_t kNapNs = 100;
+  do {
+    if (lanes_any(cuda::ptx::mbarrier_try_wait_parity(&barrier, parity, kNapNs))) return true;
+  } while (lanes_any(static_cast<int>(cycles() - deadline) < 0));
+  return false;
 }
 
 SENNIT_DEVICE void copy_word_async(void* shared, const void* global) {
@@ -90,19 +108,30 @@ SENNIT_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-SENNIT_DEVICE void prefetch_tile(const TensorMap& map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row)
+// Where a tile starts, in a map that has batches.
+struct Coordinates {
+  int32_t column;
+  int32_t row;
+  int32_t batch;
+
+  SENNIT_DEVICE Coordinates(int32_t column, int32_t row, int32_t batch)
+      : column(column), row(row), batch(batch) {}
+};
+
+SENNIT_DEVICE void prefetch_tile(const TensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.column),
+               "r"(at.row), "r"(at.batch)
                : "memory");
 }
 
 // Only for a tile that no other block reads. A load with any cache hint is not merged with other SMs'
 // loads of the same lines, which doubles a GEMM's traffic from L2.
-SENNIT_DEVICE void load_tile_once(void* shared, const TensorMap& map, int column, int row,
-                                  uint64_t& barrier) {
+SENNIT_DEVICE void load_tile_once(void* shared, const TensorMap& map, Coordinates at, uint64_t& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "l"(evict_first().bits)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(shared_address(&barrier)),
+      "l"(evict_first().bits)
       : "memory");
 }
 
@@ -111,11 +140,15 @@ SENNIT_DEVICE void load_tile(void* shared, const TensorMap& map, int column, int
                                   {column, row}, &barrier);
 }
 
-// To the same place, and the same barrier, in both blocks of a pair.
-SENNIT_DEVICE void load_tile_for_pair(void* shared, const TensorMap& map, int column, int row,
-                                      uint64_t& barrier) {
+SENNIT_DEVICE void load_tile(void* shared, const TensorMap& map, Coordinates at, uint64_t& barrier) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, &map,
-                                  {column, row}, &barrier, uint16_t{3});
+                                  {at.column, at.row, at.batch}, &barrier);
+}
+
+// To the same place, and the same barrier, in both blocks of a pair.
+SENNIT_DEVICE void load_tile_for_pair(void* shared, const TensorMap& map, Coordinates at, uint64_t& barrier) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, &map,
+                                  {at.column, at.row, at.batch}, &barrier, uint16_t{3});
 }
 
 // Consecutive bytes, a multiple of 16.
@@ -127,16 +160,15 @@ SENNIT_DEVICE void load_run(void* shared, const void* global, uint32_t bytes, ui
 // Between a thread's stores to shared memory and TMA's reading them.
 SENNIT_DEVICE void fence_for_tma() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
-SENNIT_DEVICE void store_tile(const TensorMap& map, int column, int row, const void* shared) {
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, {column, row},
-                                  shared);
-  cuda::ptx::cp_async_bulk_commit_group();
+SENNIT_DEVICE void store_tile(const TensorMap& map, Coordinates at, const void* shared) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map,
+                                  {at.column, at.row, at.batch}, shared);
 }
 
-// Until all of this thread's store_tile calls but the last kPending have read their shared memory.
-template <int kPending>
+// Until all of this thread's store_tile calls have read their shared memory.
 SENNIT_DEVICE void wait_for_tile_stores() {
-  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>());
+  cuda::ptx::cp_async_bulk_commit_group();
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>());
 }
 
 // Four 8 x 8 matrices of 16-bit values, as an mma holds them. Lane 8i + r names row r of matrix i.

@@ -9,15 +9,26 @@ namespace sennit::gpu {
 struct MatrixDescriptor {
   uint64_t bits;
 
-  SENNIT_DEVICE static MatrixDescriptor of(const void* tile) {
-    constexpr uint64_t kEightRowsApart = uint64_t{1024 >> 4} << 32U;
+  SENNIT_DEVICE static MatrixDescriptor of(const void* tile, uint32_t eight_rows_apart = 1024) {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62U;
-    return {kSwizzle128 | kEightRowsApart | (shared_address(tile) & 0x3FFFFU) >> 4U};
+    return {kSwizzle128 | uint64_t{eight_rows_apart >> 4U} << 32U | (shared_address(tile) & 0x3FFFFU) >> 4U};
   }
 
   // The sum never carries out of the address field, so a 32-bit add will do.
   [[nodiscard]] SENNIT_DEVICE MatrixDescriptor plus(uint32_t bytes) const {
     return {(bits & ~uint64_t{UINT32_MAX}) | (static_cast<uint32_t>(bits) + (bytes >> 4U))};
+  }
+
+  // The address of stage `index` of a ring that starts here.
+  template <uint32_t kStageBytes>
+  [[nodiscard]] SENNIT_DEVICE MatrixDescriptor in_stage(uint32_t index) const {
+    return {(bits & ~uint64_t{UINT32_MAX}) | (static_cast<uint32_t>(bits) + index * (kStageBytes / 16))};
+  }
+
+  // What passes through an exchange stays in a register. The compiler would work it out again at each
+  // step, between the last sum and the next wgmma, while the tensor cores wait.
+  [[nodiscard]] SENNIT_DEVICE MatrixDescriptor kept() const {
+    return {(bits & ~uint64_t{UINT32_MAX}) | uniform(static_cast<uint32_t>(bits))};
   }
 };
 
@@ -40,8 +51,8 @@ SENNIT_DEVICE void pin(float (&d)[kCount]) {
 #define SENNIT_NAMES_8 "%3, %4, %5, %6, %7, %8, %9, %10"
 #define SENNIT_NAMES_16 SENNIT_NAMES_8 ", %11, %12, %13, %14, %15, %16, %17, %18"
 #define SENNIT_NAMES_32 SENNIT_NAMES_16 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define SENNIT_NAMES_64 SENNIT_NAMES_32 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
-                                        ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+#define SENNIT_NAMES_48 SENNIT_NAMES_32 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50"
+#define SENNIT_NAMES_64 SENNIT_NAMES_48 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
 #define SENNIT_NAMES_96 SENNIT_NAMES_64 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82" \
                                         ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
 #define SENNIT_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
@@ -49,7 +60,8 @@ SENNIT_DEVICE void pin(float (&d)[kCount]) {
 #define SENNIT_VALUES_8 SENNIT_EIGHT(0)
 #define SENNIT_VALUES_16 SENNIT_VALUES_8, SENNIT_EIGHT(8)
 #define SENNIT_VALUES_32 SENNIT_VALUES_16, SENNIT_EIGHT(16), SENNIT_EIGHT(24)
-#define SENNIT_VALUES_64 SENNIT_VALUES_32, SENNIT_EIGHT(32), SENNIT_EIGHT(40), SENNIT_EIGHT(48), SENNIT_EIGHT(56)
+#define SENNIT_VALUES_48 SENNIT_VALUES_32, SENNIT_EIGHT(32), SENNIT_EIGHT(40)
+#define SENNIT_VALUES_64 SENNIT_VALUES_48, SENNIT_EIGHT(48), SENNIT_EIGHT(56)
 #define SENNIT_VALUES_96 SENNIT_VALUES_64, SENNIT_EIGHT(64), SENNIT_EIGHT(72), SENNIT_EIGHT(80), SENNIT_EIGHT(88)
 
 #define SENNIT_WGMMA_OF(columns, count, types)                                                      \
@@ -73,6 +85,7 @@ SENNIT_DEVICE void pin(float (&d)[kCount]) {
 SENNIT_WGMMA(16, 8)
 SENNIT_WGMMA(32, 16)
 SENNIT_WGMMA(64, 32)
+SENNIT_WGMMA(96, 48)
 SENNIT_WGMMA(128, 64)
 SENNIT_WGMMA(192, 96)
 

@@ -9,7 +9,8 @@
 
 namespace sennit::pack {
 
-// The values of an op's dimensions, in the order it declares them. The rest are zero.
+// The values of an op's dimensions, in the order it declares them. In a tuned row the rest are zero, so a
+// call that sets one matches no row. The last is exempt: it only tells kernels what they cannot serve.
 using Shape = std::array<int64_t, 6>;
 
 struct Dimension {

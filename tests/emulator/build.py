@@ -34,7 +34,7 @@ def _library(name, sources, flags, mode=ctypes.RTLD_LOCAL):
     folder = FOLDER / f"{name}-{hashlib.sha256(f'{sources} {flags}'.encode()).hexdigest()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
     rules = [
-        f"rule compile\n  command = {CLANG} {flags} -MMD -MF $out.d -c -x c++ $in -o $out",
+        f"rule compile\n  command = {CLANG} {flags} -MD -MF $out.d -c -x c++ $in -o $out",
         "  depfile = $out.d",
         f"rule link\n  command = {CLANG} -shared --rtlib=compiler-rt --unwindlib=libgcc $in -o $out",
         *(f"build {path.stem}.o: compile {str(path).replace(' ', '$ ')}" for path in sources),

@@ -21,6 +21,8 @@ OUT_TYPES = (*WIDE_TYPES, *FP8_TYPES)
 
 # How each recipe casts a, and a weight [N, K].
 RECIPES = {"tensor": (None, None), "row": ((1, None), (1, None)), "block": ((1, 128), (128, 128))}
+FINE_RECIPES = {"32x32": ((1, 32), (32, 32)), "1x32": ((1, 32), (1, 32))}
+ALL_RECIPES = RECIPES | FINE_RECIPES
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -29,8 +31,8 @@ def name_of(value):
     return str(value).removeprefix("torch.").removeprefix("float8_").replace(" ", "")
 
 
-def blocks(size):
-    return (size + 127) // 128
+def blocks(size, side=128):
+    return -(-size // side)
 
 
 def cast(values, dtype):
@@ -101,10 +103,14 @@ class Case:
         a, b = self.a.double(), self.b.double()
         (m, k), n = a.shape, b.shape[1]
         scale_a, scale_b = (1 if scale is None else scale.double() for scale in (self.scale_a, self.scale_b))
-        if self.recipe == "block":
-            k_index, n_index = (torch.arange(size, device=a.device) // 128 for size in (k, n))
-            scale_a = (a.new_ones(m, blocks(k)) * scale_a)[:, k_index]
-            scale_b = (a.new_ones(blocks(k), blocks(n)) * scale_b)[k_index][:, n_index]
+        if self.recipe not in ("tensor", "row"):
+            width, depth = ALL_RECIPES[self.recipe][1]
+            k_index, n_index = (
+                torch.arange(k, device=a.device) // depth,
+                torch.arange(n, device=a.device) // width,
+            )
+            scale_a = (a.new_ones(m, blocks(k, depth)) * scale_a)[:, k_index]
+            scale_b = (a.new_ones(blocks(k, depth), blocks(n, width)) * scale_b)[k_index][:, n_index]
         product = (a * scale_a) @ (b * scale_b)
         return product if self.bias is None else product + self.bias.double()
 
@@ -117,6 +123,8 @@ def _scale_shapes(recipe, m, n, k):
         "tensor": ((), ()),
         "row": ((m, 1), (1, n)),
         "block": ((m, blocks(k)), (blocks(k), blocks(n))),
+        "32x32": ((m, blocks(k, 32)), (blocks(k, 32), blocks(n, 32))),
+        "1x32": ((m, blocks(k, 32)), (blocks(k, 32), n)),
     }[recipe]
 
 
@@ -158,16 +166,17 @@ def random_case(device, recipe, m, n, k, types=(E4M3, E4M3), seed=0, draw=torch.
     def operand(rows, block, dtype):
         sizes = 0.5 + torch.rand(rows, blocks(k), device=device, generator=generator)
         x = draw(rows, k, device=device, generator=generator)
-        return fp8.quantize(x * sizes.repeat_interleave(128, 1)[:, :k], block, dtype=dtype)
+        x *= sizes.repeat_interleave(128, 1)[:, :k]
+        return (reference_cast if block == (32, 32) else fp8.quantize)(x, block, dtype=dtype)
 
-    a, scale_a = operand(m, RECIPES[recipe][0], types[0])
-    b, scale_b = operand(n, RECIPES[recipe][1], types[1])
+    a, scale_a = operand(m, ALL_RECIPES[recipe][0], types[0])
+    b, scale_b = operand(n, ALL_RECIPES[recipe][1], types[1])
     return Case(recipe, a, b.t(), scale_a, scale_b.t())
 
 
 def extreme_cases(device, m, n, k, types=(E4M3, E4M3)):
     """Exact cases, and their answers. Their scales are the least and the largest, and cancel."""
-    for recipe in RECIPES:
+    for recipe in ALL_RECIPES:
         case = exact_case(device, recipe, m, n, k, types, bias=torch.float32)
         for exponent in (126, -126, 120, -120, 65):
             up, down = 2.0**exponent, 2.0**-exponent

@@ -1,6 +1,7 @@
 """Linear layers to test, and their answers in float64."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 
 import pytest
@@ -19,6 +20,7 @@ SCALE_TYPES = (torch.float32, E8M0)
 
 each_weight_block = pytest.mark.parametrize("block", WEIGHT_BLOCKS, ids=name_of)
 each_scale_type = pytest.mark.parametrize("scale_type", SCALE_TYPES, ids=name_of)
+each_form = pytest.mark.parametrize("batched", [False, True], ids=["single", "batched"])
 
 
 def scale_shape(shape, block):
@@ -87,6 +89,14 @@ def exact_layer(device, x_shape, n, block, x_block, types=(torch.float32,) * 2, 
         x_block,
         block,
     )
+
+
+def layers_of(device, block, shapes, batched):
+    """With each block of x and each pair of scale types."""
+    for (m, n, k), x_block, types in itertools.product(
+        shapes, X_BLOCKS, itertools.product(*[SCALE_TYPES] * 2)
+    ):
+        yield exact_layer(device, (m, 3, k) if batched else (m, k), n, block, x_block, types, batched)
 
 
 def assert_layer_is_exact(layer, out_dtype=torch.float32):

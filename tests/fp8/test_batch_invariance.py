@@ -8,7 +8,7 @@ import torch
 
 from sennit import fp8, pack
 
-from .cases import E4M3, E5M2, RECIPES, assert_same_bits, each_recipe, random_case
+from .cases import ALL_RECIPES, E4M3, E5M2, assert_same_bits, each_recipe, random_case
 from .kernels import PRODUCT, check_with, each_kernel
 
 # Where they start and how many there are: the edges of every tiling, at odd places.
@@ -45,7 +45,7 @@ def test_a_rows_bits_depend_on_neither_m_nor_its_place(device, recipe, k):
 @each_kernel(PRODUCT)
 def test_all_tuned_kernels_give_the_same_bits_and_so_do_those_of_each_other_kind(kernel):
     k = 7169 if "portable" in kernel else 7168  # which decides the kind that the rule picks
-    cases = [random_case("cuda", recipe, 300, 264, k) for recipe in RECIPES]
+    cases = [random_case("cuda", recipe, 300, 264, k) for recipe in ALL_RECIPES]
     general = "fp8_general_16x16" + ("_amd" if torch.version.hip else "")  # no rule picks it for these calls
     with pack.force(PRODUCT, general) if "general" in kernel else contextlib.nullcontext():
         checks = [

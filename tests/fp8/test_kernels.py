@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from .cases import (
+    ALL_RECIPES,
     E4M3,
     E5M2,
-    RECIPES,
     WIDE_TYPES,
     activations,
     assert_cast_is_right,
@@ -45,11 +45,11 @@ SHAPES = [
 
 @functools.cache
 def exact_cases():
-    types = itertools.cycle([*TYPE_PAIRS, TYPE_PAIRS[0]])  # its period is prime to the loops'
+    types = itertools.cycle([*TYPE_PAIRS, *TYPE_PAIRS[:1] * 3])  # its period is prime to the loops'
     cases = [
         exact_case("cuda", recipe, *shape, next(types), torch.bfloat16, scale_result=True)
         for shape in SHAPES
-        for recipe in RECIPES
+        for recipe in ALL_RECIPES
     ]
     bare = [case.replace(bias=None, scale_result=None) for case in cases]
     return [(full, full.values(), plain, plain.values()) for full, plain in zip(cases, bare, strict=True)]
@@ -70,7 +70,7 @@ def test_each_product_kernel_is_exact(kernel):
 @functools.cache
 def random_cases():
     shapes = [(8, 512, 16384), (64, 2112, 7168), (300, 1024, 16384)]
-    cases = [random_case("cuda", recipe, *shape) for shape in shapes for recipe in RECIPES]
+    cases = [random_case("cuda", recipe, *shape) for shape in shapes for recipe in ALL_RECIPES]
     return [(case, case.values()) for case in cases]
 
 
@@ -90,7 +90,7 @@ def test_each_product_kernel_is_accurate_and_repeats_its_bits(kernel):
 
 @each_kernel(PRODUCT)
 def test_each_product_kernel_on_one_sign_and_with_extreme_scales(kernel):
-    cases = [case for recipe in RECIPES for case in positive_cases("cuda", recipe, 300, 8200, 16384)]
+    cases = [case for recipe in ALL_RECIPES for case in positive_cases("cuda", recipe, 300, 8200, 16384)]
     checks = [functools.partial(assert_accurate_on_one_sign, case) for case in cases]
     for case, values in extreme_cases("cuda", 300, 264, 400):
         checks.append(functools.partial(assert_exact, case, torch.bfloat16, values=values))

@@ -7,13 +7,11 @@ import pytest
 import torch
 
 from mhc.cases import bits, make_case
-from mhc.gpu import capture, launches_of
-from sennit import fp8, pack
+from sennit import fp8
 
 from .cases import (
     E5M2,
     WIDE_TYPES,
-    activations,
     assert_equal,
     assert_same_bits,
     is_poisoned,
@@ -21,30 +19,19 @@ from .cases import (
     name_of,
     poisoned,
 )
-from .kernels import PRODUCT, check_with, each_kernel
 from .layers import (
     E8M0,
-    SCALE_TYPES,
     WEIGHT_BLOCKS,
-    X_BLOCKS,
     assert_layer_is_exact,
+    each_form,
     each_scale_type,
     each_weight_block,
     exact_layer,
+    layers_of,
     random_layer,
 )
 from .test_bad_input import ones, raises
 from .test_product import BOUNDS
-
-each_form = pytest.mark.parametrize("batched", [False, True], ids=["single", "batched"])
-
-
-def layers_of(device, block, shapes, batched):
-    """With each block of x and each pair of scale types."""
-    for (m, n, k), x_block, types in itertools.product(
-        shapes, X_BLOCKS, itertools.product(*[SCALE_TYPES] * 2)
-    ):
-        yield exact_layer(device, (m, 3, k) if batched else (m, k), n, block, x_block, types, batched)
 
 
 @each_weight_block
@@ -53,17 +40,6 @@ def test_every_layout_exactly(device, block, batched):
     dtypes = itertools.cycle(WIDE_TYPES)
     for layer in layers_of(device, block, [(1, 136, 656), (67, 131, 547), (2, 33, 20), (3, 1, 1)], batched):
         assert_layer_is_exact(layer, next(dtypes))
-
-
-@pytest.mark.gpu
-@each_kernel(PRODUCT)
-def test_every_layout_on_each_kernel(kernel):
-    shapes = [(5, 264, 2192), (137, 150, 656), (17, 19, 131)]
-    layers = (
-        layers_of("cuda", block, shapes, batched) for block in WEIGHT_BLOCKS for batched in (False, True)
-    )
-    checks = [functools.partial(assert_layer_is_exact, layer) for layer in itertools.chain(*layers)]
-    check_with(PRODUCT, kernel, checks)
 
 
 @each_weight_block
@@ -319,34 +295,3 @@ def test_sizes_past_the_limit_allocate_nothing():
     _, layer = random_layer("cpu", (1, 32), 32, (32, 32), E8M0)
     with raises(ValueError, "x: expected at most 1073741824 rows"):
         layer.run(torch.zeros(()).expand(1 << 20, 1 << 20, 32))
-
-
-@pytest.mark.gpu
-@each_weight_block
-@each_form
-def test_each_replay_is_a_fresh_run(block, batched):
-    x, layer = random_layer("cuda", (4, 2, 1024), 264, block, E8M0, batched)
-    graph, result = capture(lambda: layer.run(x))
-    for seed in range(5):
-        x.copy_(activations("cuda", 8, 1024, seed=seed).view_as(x))
-        graph.replay()
-        assert_same_bits(result, layer.run(x))
-
-
-@pytest.mark.gpu
-def test_a_batch_of_products_is_one_launch():
-    _, layer = random_layer("cuda", (4, 8, 1024), 264, (128, 128), E8M0, batched=True)
-    layer.run()
-    assert len(launches_of(layer.run)) == 1
-
-
-@pytest.mark.gpu
-def test_e8m0_scales_keep_the_kernel_that_fp32_ones_get():
-    x, layer = random_layer("cuda", (512, 1024), 4096, (128, 128), E8M0)
-    kernels = set()
-    for each in (layer, layer.replace(scale=layer.scale.float(), x_scale=layer.x_scale.float())):
-        mm = functools.partial(fp8.scaled_mm, each.q, each.weight.t(), each.x_scale, each.scale.t())
-        for call in (each.run, functools.partial(each.run, x), mm):
-            call()
-            kernels.add(pack.last_kernel())
-    assert len(kernels) == 1

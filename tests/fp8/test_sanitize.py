@@ -5,6 +5,7 @@ PyTorch's caching allocator off (PYTORCH_NO_CUDA_MEMORY_CACHING=1), or it hides 
 """
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -12,16 +13,18 @@ import torch
 from sennit import fp8
 
 from .cases import (
+    ALL_RECIPES,
     E4M3,
-    RECIPES,
     WIDE_TYPES,
     activations,
     assert_cast_is_right,
     assert_equal,
     assert_exact,
     exact_case,
+    l2_error,
 )
 from .kernels import CAST, PRODUCT, check_with, each_kernel
+from .layers import E8M0, exact_layer, random_layer
 from .test_quantize import BLOCKS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
@@ -42,9 +45,25 @@ def test_each_product_kernel_stays_within_its_tensors(kernel):
         functools.partial(
             assert_exact, exact_case("cpu", recipe, *shape, bias=torch.float16), dtype, True, device="cuda"
         )
-        for recipe in RECIPES
+        for recipe in ALL_RECIPES
         for shape, dtype in calls
     ]
+    check_with(PRODUCT, kernel, checks)
+
+
+def check_layer_on_the_gpu(layer, x=None):
+    pair = layer.q.cuda(), layer.x_scale.cuda()
+    result = fp8.linear(pair if x is None else x.cuda(), layer.weight.cuda(), layer.scale.cuda())
+    assert l2_error(result.cpu(), layer.replace(bias=None).values()) < 3e-3
+
+
+@each_kernel(PRODUCT)
+def test_each_product_kernel_stays_within_a_layers_tensors(kernel):
+    checks = []
+    for block, k, batched in itertools.product([(128, 128), (32, 32), (1, 32)], (512, 656), (False, True)):
+        exact = exact_layer("cpu", (45, 3, k), 70, block, (1, block[1]), (E8M0, E8M0), batched)
+        x, layer = random_layer("cpu", (5, 3, k), 136, block, E8M0, batched)
+        checks += [functools.partial(check_layer_on_the_gpu, *given) for given in [(exact,), (layer, x)]]
     check_with(PRODUCT, kernel, checks)
 
 

@@ -54,8 +54,6 @@ class Context {
   virtual const DLTensor* one() = 0;
   // Gives an argument other sizes with the same strides, which its storage must have room for.
   virtual void resize(const DLTensor* tensor, Dims sizes) = 0;
-  // Stands a copy in fp32 in for an argument, by the time that the call runs.
-  virtual void widen(const DLTensor* tensor) = 0;
 
  protected:
   ~Context() = default;

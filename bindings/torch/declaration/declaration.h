@@ -20,7 +20,6 @@ enum class Form : uint8_t {
   kElements,  // contiguous
   kMatrix,    // any strides that flatten to one for rows and one for columns
   kStrided,   // any strides
-  kWidened,   // nothing: it gets a copy in fp32
   kRows,      // an FP8 operand whose rows are contiguous, and on a GPU aligned as TMA needs
   kColumns,   // the same of its columns
   kAsItIs,    // anything

@@ -1,35 +1,17 @@
 // The FP8 GEMM: alone, as a list that shares `a`, and as a linear layer.
 #include "declaration/declaration.h"
-#include "ops/gemm/params.h"
 #include "ops/linear/shapes.h"
 
 namespace sennit::binding {
 namespace {
 
-bool is_e8m0_on_a_gpu(const DLTensor* scale) {
-  return scale != nullptr && scale->device.device_type != kDLCPU && same_type(scale->dtype, kE8m0);
-}
-
-// On a GPU only the general kernels read e8m0. Where the tuned ones could serve, they are worth a copy.
-void widen_scales(Context& context, gemm::ScaleBlocks blocks, std::initializer_list<const DLTensor*> scales) {
-  if (!gemm::fit_a_recipe(blocks.a, blocks.b)) return;
-  for (const DLTensor* scale : scales) {
-    if (is_e8m0_on_a_gpu(scale)) context.widen(scale);
-  }
-}
-
-// What has no meaning is left for C to refuse.
-void prepare_scales(Context& context, const DLTensor& a, const DLTensor& b, const DLTensor*& scale_a,
-                    const DLTensor*& scale_b) {
-  const bool lacks_one = (scale_a == nullptr) != (scale_b == nullptr);
-  if (!lacks_one && !is_e8m0_on_a_gpu(scale_a) && !is_e8m0_on_a_gpu(scale_b)) return;
-  if (a.ndim != 2 || b.ndim != 2) return;
+// C's block recipe needs both scales. What has no meaning is left for C to refuse.
+void complete_scales(Context& context, const DLTensor& a, const DLTensor& b, const DLTensor*& scale_a,
+                     const DLTensor*& scale_b) {
+  if ((scale_a == nullptr) == (scale_b == nullptr) || a.ndim != 2 || b.ndim != 2) return;
   const auto shape = [](const DLTensor* scale) { return scale != nullptr ? shape_of(*scale) : Dims(); };
   const auto blocks = gemm::blocks_of(shape(scale_a), shape(scale_b), a.shape[0], b.shape[1], a.shape[1]);
-  if (!blocks) return;
-  widen_scales(context, *blocks, {scale_a, scale_b});
-  // C's block recipe needs both scales.
-  if (gemm::varies_along_k(*blocks) && lacks_one) (scale_a == nullptr ? scale_a : scale_b) = context.one();
+  if (blocks && gemm::varies_along_k(*blocks)) (scale_a == nullptr ? scale_a : scale_b) = context.one();
 }
 
 constexpr int32_t kOn = 1;
@@ -61,7 +43,7 @@ struct Gemm final : GemmCall<fp8::ScaledMmArgs> {
 
   void prepare(Context& context) override {
     GemmCall::prepare(context);
-    prepare_scales(context, *a, *b, scale_a, scale_b);
+    complete_scales(context, *a, *b, scale_a, scale_b);
   }
 
   sennit_status run() override { return sennit_fp8_scaled_mm(this); }
@@ -79,7 +61,7 @@ struct GemmList final : GemmCall<fp8::ScaledMmListArgs> {
   void prepare(Context& context) override {
     GemmCall::prepare(context);
     for (int64_t i = 0; i < count; ++i) {
-      prepare_scales(context, *a, *b[i], scale_a, completed_scale_b.at(i) = scale_b[i]);
+      complete_scales(context, *a, *b[i], scale_a, completed_scale_b.at(i) = scale_b[i]);
     }
     scale_b = completed_scale_b.data();
   }
@@ -101,14 +83,6 @@ struct Linear final : Call, fp8::LinearArgs {
     stream = context.stream();
     batch_invariant = is_invariant ? &kOn : nullptr;
     context.attach_workspace(*this, fp8::workspace_size(*this));
-    if (same_type(scale->dtype, kE8m0)) scale_format = &kE8m0;  // which a widened scale would not tell
-    if (!is_e8m0_on_a_gpu(x_scale) && !is_e8m0_on_a_gpu(scale)) return;
-    const linear::Shapes shapes(shape_of(*x), shape_of(*weight));
-    if (shapes.batches != 1) return;
-    const gemm::ScaleBlock of_weight = shapes.weight_block(shape_of(*scale));
-    const gemm::ScaleBlock of_x =
-        x_scale != nullptr ? shapes.x_block(shape_of(*x_scale)) : linear::cast_block(of_weight);
-    widen_scales(context, {of_x, of_weight}, {x_scale, scale});
   }
 
   sennit_status run() override { return sennit_fp8_linear(this); }

@@ -191,7 +191,6 @@ class EagerCall final : Outputs, Context {
   }
   const DLTensor* one() override { throw Declined{}; }
   void resize(const DLTensor* /*tensor*/, Dims /*sizes*/) override { throw Declined{}; }
-  void widen(const DLTensor* /*tensor*/) override { throw Declined{}; }
 
   const Signature& signature_;
   Frame frame_;

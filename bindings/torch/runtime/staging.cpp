@@ -41,7 +41,6 @@ bool has_lines(const DLTensor& view, Form form) {
 }
 
 bool has_form(const Tensor& tensor, const DLTensor& view, Form form) {
-  if (form == Form::kWidened) return false;
   if (form == Form::kAsItIs || is_empty(view)) return true;
   if (form == Form::kRows || form == Form::kColumns) return has_lines(view, form);
   const bool vectors = form == Form::kVectors && view.device.device_type != kDLCPU;
@@ -51,8 +50,7 @@ bool has_form(const Tensor& tensor, const DLTensor& view, Form form) {
 }
 
 Tensor empty_in_form(const DLTensor& view, Form form) {
-  return allocate(view.device, {form == Form::kWidened ? kFloat32 : view.dtype, Sizes(shape_of(view)),
-                                form == Form::kColumns ? 1 : 0});
+  return allocate(view.device, {view.dtype, Sizes(shape_of(view)), form == Form::kColumns ? 1 : 0});
 }
 
 // False only if each stride steps past all that the smaller ones reach.

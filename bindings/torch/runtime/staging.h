@@ -15,7 +15,6 @@ class Staging {
   // Returns the view to pass.
   const DLTensor* add(const char* name, Tensor tensor, Form form, bool written);
   void resize(const DLTensor* view, Dims sizes);
-  void widen(const DLTensor* view) { entry_of(view).form = Form::kWidened; }
 
   [[nodiscard]] bool has_tensors() const { return !entries_.empty(); }
   // Where the first tensor lies.

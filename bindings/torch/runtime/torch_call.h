@@ -63,7 +63,6 @@ class TorchCall final : Outputs, Context {
   void* allocate_workspace(size_t bytes) override;
   const DLTensor* one() override;
   void resize(const DLTensor* tensor, Dims sizes) override { staging_.resize(tensor, sizes); }
-  void widen(const DLTensor* tensor) override { staging_.widen(tensor); }
 
   const Signature& signature_;
   std::optional<DeviceScope> scope_;

@@ -78,17 +78,21 @@ class CudaDevice final : public Card {
     const ContextScope scope(cu_, context_to_enter());
     constexpr std::array kTypes{CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                 CU_TENSOR_MAP_DATA_TYPE_UINT32};
-    const std::array sizes{static_cast<cuuint64_t>(matrix.columns), static_cast<cuuint64_t>(matrix.rows)};
+    const std::array sizes{static_cast<cuuint64_t>(matrix.columns), static_cast<cuuint64_t>(matrix.rows),
+                           static_cast<cuuint64_t>(matrix.batches)};
     const std::array tile{static_cast<cuuint32_t>(matrix.tile_columns),
-                          static_cast<cuuint32_t>(matrix.tile_rows)};
-    const std::array<cuuint32_t, 2> steps{1, 1};
-    // A single row may come with any stride, but the driver wants a multiple of 16 bytes.
-    const auto stride = static_cast<cuuint64_t>(
-        (matrix.rows > 1 ? matrix.stride : round_up<int64_t>(matrix.columns, 16)) * matrix.element_bytes);
+                          static_cast<cuuint32_t>(matrix.tile_rows), cuuint32_t{1}};
+    const std::array<cuuint32_t, 3> steps{1, 1, 1};
+    // A single row or batch may come with any stride, but the driver wants a multiple of 16 bytes.
+    const auto bytes = [&](int64_t count, int64_t stride) {
+      return static_cast<cuuint64_t>((count > 1 ? stride : round_up<int64_t>(matrix.columns, 16)) *
+                                     matrix.element_bytes);
+    };
+    const std::array strides{bytes(matrix.rows, matrix.stride), bytes(matrix.batches, matrix.batch_stride)};
     CUtensorMap map{};
-    SENNIT_CU(cu_, cuTensorMapEncodeTiled, &map, kTypes.at(matrix.element_bytes / 2), 2,
-              const_cast<void*>(matrix.data), sizes.data(), &stride, tile.data(), steps.data(),
-              CU_TENSOR_MAP_INTERLEAVE_NONE,
+    SENNIT_CU(cu_, cuTensorMapEncodeTiled, &map, kTypes.at(matrix.element_bytes / 2),
+              matrix.batches > 0 ? 3 : 2, const_cast<void*>(matrix.data), sizes.data(), strides.data(),
+              tile.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
               matrix.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
               matrix.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

@@ -11,8 +11,8 @@
 namespace sennit::gemm {
 namespace {
 
-void run_on_gpu(device::Device& gpu, void* stream, std::span<const GeneralParams> products) {
-  std::array<std::optional<Chosen<GpuCall<GeneralParams>>>, SENNIT_FP8_MAX_PRODUCTS> kernels;
+void run_on_gpu(device::Device& gpu, void* stream, std::span<const ProductParams> products) {
+  std::array<std::optional<Chosen<Call>>, SENNIT_FP8_MAX_PRODUCTS> kernels;
   int sm_count = 0;
   for (size_t i = 0; i < products.size(); ++i) {
     if (products[i].m == 0 || products[i].n == 0) continue;  // it only clears amax
@@ -21,12 +21,12 @@ void run_on_gpu(device::Device& gpu, void* stream, std::span<const GeneralParams
   }
   for (size_t i = 0; i < products.size(); ++i) {
     if (products[i].amax != nullptr) gpu.zero(stream, products[i].amax, sizeof(float));
-    if (const auto& kernel = kernels.at(i)) kernel->launch({gpu, stream, sm_count, products[i]});
+    if (const auto& kernel = kernels.at(i)) kernel->launch({{gpu, stream, sm_count, products[i]}});
   }
 }
 
 void run(const CheckedProducts& products, void* stream) {
-  const std::span<const GeneralParams> params = products.params();
+  const std::span<const ProductParams> params = products.params();
   if (params.empty()) return;
   if (products.device().device_type == kDLCPU)
     return run_on_cpu(params, device::CpuStream(stream), device::cpu_isa());

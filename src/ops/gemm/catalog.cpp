@@ -3,11 +3,13 @@
 #include <fmt/format.h>
 #include <sennit/fp8.h>
 
+#include <cmath>
+
 #include "ops/common/fp8.h"
 #include "ops/gemm/portable/launch.h"
 #include "ops/gemm/portable/params.h"
-#include "ops/gemm/sm90/launch.h"
-#include "ops/gemm/sm90/plan.h"
+#include "ops/gemm/sm90/large/launch.h"
+#include "ops/gemm/sm90/swapped/launch.h"
 
 namespace sennit::gemm {
 namespace {
@@ -16,49 +18,87 @@ using pack::always;
 using pack::KernelSpec;
 using pack::Shape;
 
-using Call = GpuCall<GeneralParams>;
+enum Column : size_t { kRecipe, kN, kK, kM, kBatchInvariant, kMoreBatches };
 
-enum Column : size_t { kRecipe, kN, kK, kM, kBatchInvariant, kGeneral };
-
-bool accepts_plain(const Shape& shape) { return shape[kGeneral] == 0; }
-
-bool accepts_tuned(const Shape& shape) {
-  return accepts_plain(shape) && shape[kK] > 0 && shape[kK] % fp8::kGpuAlignment == 0;
+// The recipe dimension tells the block recipe's grains apart.
+Grain grain_of(const Shape& shape) {
+  return static_cast<Grain>(std::max<int64_t>(shape[kRecipe] - static_cast<int64_t>(Recipe::kBlock), 0));
 }
 
-// The lookup asks this of each tiling in turn, and a model repeats few shapes.
-bool is_cheapest(size_t tiling, const Shape& shape, int sm_count) {
+bool accepts_plain(const Shape& shape) { return grain_of(shape) == Grain::k128 && shape[kMoreBatches] == 0; }
+
+bool accepts_tuned(int groups, Grain finest, const Shape& shape) {
+  const Grain grain = grain_of(shape);
+  return (grain == Grain::k128) == (groups == 1) && grain <= finest && shape[kK] > 0 &&
+         shape[kK] % fp8::kGpuAlignment == 0;
+}
+
+// Of the tilings that accept the shape. The lookup asks this for each in turn, and a model repeats few
+// shapes.
+const void* cheapest_tiling(const Shape& shape, int sm_count) {
   thread_local std::pair<Shape, int> asked;
-  thread_local size_t answer = 0;
-  if (const std::pair question{shape, sm_count}; question != asked) {
-    answer = sm90::cheapest_tiling(
-        {.m = shape[kM], .n = shape[kN], .k = shape[kK], .batch_invariant = shape[kBatchInvariant] != 0},
-        sm_count);
-    asked = question;
-  }
-  return tiling == answer;
+  thread_local const void* answer = nullptr;
+  if (std::pair{shape, sm_count} == asked) return answer;
+  const int64_t batches = shape[kMoreBatches] + 1;
+  const sm90::Problem problem{shape[kM], shape[kN] / batches, shape[kK], shape[kBatchInvariant] != 0,
+                              batches};
+  double least = HUGE_VAL;
+  const auto consider = [&](const auto& tilings, Grain finest) {
+    for (const auto& rated : tilings) {
+      if (!accepts_tuned(rated.tiling.groups, finest, shape)) continue;
+      if (const double time = sm90::plan(rated.cover(), rated.rating, problem, sm_count).estimate_ns;
+          time < least) {
+        least = time;
+        answer = &rated;
+      }
+    }
+  };
+  consider(sm90::swapped::kTilings, Grain::kColumn);
+  consider(sm90::large::kTilings, Grain::k32);
+  asked = {shape, sm_count};
+  return answer;
 }
 
-KernelSpec sm90_kernel(size_t index) {
-  constexpr std::array kShareLabels{"", "_pair_n", "_pair_m"};  // the side along which a pair's tiles lie
-  const sm90::Tiling& tiling = sm90::kTilings.at(index).tiling;
-  const auto share = static_cast<size_t>(tiling.share);
-  const std::string name =
-      fmt::format("fp8_sm90_{}x{}{}", tiling.tokens, tiling.weights, kShareLabels.at(share));
+template <class RatedTiling>
+KernelSpec sm90_kernel(const RatedTiling& rated, Grain finest, std::string_view tile, const char* source,
+                       std::vector<std::string> defines) {
+  const auto& tiling = rated.tiling;
+  const std::string name = fmt::format("fp8_sm90_{}{}", tile, tiling.groups > 1 ? "_k32" : "");
+  defines.insert(defines.end(), {fmt::format("SENNIT_TOKENS={}", tiling.tokens),
+                                 fmt::format("SENNIT_GROUPS={}", tiling.groups),
+                                 fmt::format("SENNIT_STAGES={}", tiling.stages), "SENNIT_NAME=" + name});
   return {.name = name,
-          .source = "ops/gemm/sm90/gemm.cu",
-          .defines = {fmt::format("SENNIT_TOKENS={}", tiling.tokens),
-                      fmt::format("SENNIT_WEIGHTS={}", tiling.weights),
-                      fmt::format("SENNIT_STAGES={}", tiling.stages),
-                      fmt::format("SENNIT_SLOTS={}", tiling.slots), fmt::format("SENNIT_SHARE={}", share),
-                      "SENNIT_NAME=" + name},
-          .features = {"cp_async", "fp8_convert", "pdl", "tma", "clusters", "setmaxnreg", "wgmma"},
+          .source = source,
+          .defines = std::move(defines),
+          .features = {"fp8_convert", "pdl", "tma", "clusters", "setmaxnreg", "wgmma"},
           .targets = {"sm_90a"},
           .threads = static_cast<unsigned>(tiling.threads()),
           .shared_bytes = static_cast<unsigned>(tiling.shared_bytes()),
-          .accepts = accepts_tuned,
-          .suits = std::bind_front(is_cheapest, index),
+          .accepts = std::bind_front(accepts_tuned, tiling.groups, finest),
+          .suits = [&rated](const Shape& shape,
+                            int sm_count) { return cheapest_tiling(shape, sm_count) == &rated; },
           .rule = "K is a multiple of 16, and this tiling has the least estimated time"};
+}
+
+void add_sm90_kernels(Description<Call>& op) {
+  for (const auto& rated : sm90::swapped::kTilings) {
+    const sm90::swapped::Tiling& tiling = rated.tiling;
+    op.add(sm90_kernel(rated, Grain::kColumn, fmt::format("{}x{}", tiling.tokens, sm90::swapped::kWeights),
+                       "ops/gemm/sm90/swapped/gemm.cu",
+                       {fmt::format("SENNIT_SCALE_WARPS={}", tiling.scale_warps)}),
+           std::bind_front(sm90::swapped::launch, rated));
+  }
+  for (const auto& rated : sm90::large::kTilings) {
+    constexpr std::array kShareLabels{"", "_pair_n", "_pair_m"};  // the side along which a pair's tiles lie
+    const sm90::large::Tiling& tiling = rated.tiling;
+    const auto share = static_cast<size_t>(tiling.share);
+    KernelSpec kernel = sm90_kernel(
+        rated, Grain::k32, fmt::format("{}x{}{}", tiling.tokens, tiling.weights, kShareLabels.at(share)),
+        "ops/gemm/sm90/large/gemm.cu",
+        {fmt::format("SENNIT_WEIGHTS={}", tiling.weights), fmt::format("SENNIT_SHARE={}", share)});
+    kernel.features.emplace_back("cp_async");
+    op.add(std::move(kernel), std::bind_front(sm90::large::launch, rated));
+  }
 }
 
 bool fills_half_the_card(const Shape& shape, int sm_count) {
@@ -68,7 +108,7 @@ bool fills_half_the_card(const Shape& shape, int sm_count) {
 
 // One build of a portable source, which has a large tile and a small one.
 void add_tiles(Description<Call>& op, std::string_view prefix, std::string_view suffix, unsigned threads,
-               KernelSpec kernel, decltype(portable::launch)* launch) {
+               KernelSpec kernel) {
   const std::string large = fmt::format("{}_128x128{}", prefix, suffix);
   const std::string small = fmt::format("{}_16x16{}", prefix, suffix);
   kernel.defines.insert(kernel.defines.end(), {fmt::format("SENNIT_THREADS={}", threads),
@@ -79,7 +119,7 @@ void add_tiles(Description<Call>& op, std::string_view prefix, std::string_view 
     kernel.shared_bytes = is_large ? portable::kLargeSharedBytes : 0;
     kernel.suits = is_large ? fills_half_the_card : always;
     kernel.rule = is_large ? "M is over 32, and there is a tile for half of the SMs" : "any shape";
-    op.add(kernel, std::bind_front(launch, is_large ? portable::kLargeSide : portable::kSmallSide));
+    op.add(kernel, std::bind_front(portable::launch, is_large ? portable::kLargeSide : portable::kSmallSide));
   }
 }
 
@@ -98,11 +138,11 @@ void add_portable_kernels(Description<Call>& op) {
   const auto add_plain = [&](std::string_view suffix, unsigned threads, KernelSpec kernel) {
     kernel.source = "ops/gemm/portable/gemm.cu";
     kernel.accepts = accepts_plain;
-    add_tiles(op, "fp8_portable", suffix, threads, std::move(kernel), portable::launch);
+    add_tiles(op, "fp8_portable", suffix, threads, std::move(kernel));
   };
   const auto add_general = [&](std::string_view suffix, KernelSpec kernel) {
     kernel.source = "ops/gemm/portable/general.cu";
-    add_tiles(op, "fp8_general", suffix, 256, std::move(kernel), portable::launch_general);
+    add_tiles(op, "fp8_general", suffix, 256, std::move(kernel));
   };
   add_plain("", 128, nvidia);
   add_plain("_k128", 256, k128);
@@ -114,19 +154,19 @@ void add_portable_kernels(Description<Call>& op) {
 Description<Call> describe() {
   Description<Call> op{
       {.name = "fp8.scaled_mm",
-       .dimensions = {{.name = "recipe", .labels = {"tensor", "row", "block"}},
+       .dimensions = {{.name = "recipe", .labels = {"tensor", "row", "block", "32x32", "1x32"}},
                       {.name = "n", .most = SENNIT_FP8_MAX_SIZE},
                       {.name = "k", .least = 0, .most = SENNIT_FP8_MAX_SIZE},
                       {.name = "m", .most = SENNIT_FP8_MAX_SIZE, .batch = true}},
        .layout_headers = {"core/host_device.h", "core/strided.h", "core/tensor_map.h", "ops/gemm/params.h",
-                          "ops/gemm/scales.h", "ops/gemm/portable/params.h", "ops/gemm/sm90/params.h"}}};
-  for (size_t index = 0; index < sm90::kTilings.size(); ++index)
-    op.add(sm90_kernel(index), std::bind_front(sm90::launch, sm90::kTilings.at(index).tiling));
+                          "ops/gemm/scales.h", "ops/gemm/portable/params.h", "ops/gemm/sm90/params.h",
+                          "ops/gemm/sm90/large/params.h", "ops/gemm/sm90/swapped/params.h"}}};
+  add_sm90_kernels(op);
   add_portable_kernels(op);
   for (const int64_t k : {0, 100, 4096}) {
     for (const int64_t m : {1, 4096}) op.spec.probes.push_back({0, 4096, k, m});
   }
-  op.spec.probes.push_back({0, 4096, 4096, 1, 0, /*kGeneral=*/1});
+  for (const int64_t recipe : {3, 4}) op.spec.probes.push_back({recipe, 4096, 4096, 1});
   return op;
 }
 

@@ -1,22 +1,21 @@
 // The GEMM's kernels, as the pack layer sees them.
 #pragma once
 
-#include "ops/catalog.h"
-#include "ops/gemm/params.h"
+#include "ops/gemm/call.h"
 
 namespace sennit::gemm {
 
-extern const CatalogOp<GpuCall<GeneralParams>> kOp;
+extern const CatalogOp<Call> kOp;
 
-// The last two are no dimensions, so no tuned row matches such a call: it might change the bits of one that
-// is batch-invariant, and was not timed on one that is not plain.
-inline pack::Shape shape_of(const GeneralParams& p) {
-  return {static_cast<int64_t>(p.recipe),
+// Batches count as more columns. The last two values are no dimensions. The first of them keeps tuned rows
+// from a batch-invariant call, whose bits they might change.
+inline pack::Shape shape_of(const ProductParams& p) {
+  return {static_cast<int64_t>(p.recipe) + static_cast<int64_t>(grain_of(p)),
           int64_t{p.batches} * p.n,
           p.k,
           p.batch_rows(),
           p.batch_invariant,
-          is_plain(p) ? 0 : 1};
+          p.batches - 1};
 }
 
 }  // namespace sennit::gemm

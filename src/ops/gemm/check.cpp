@@ -83,8 +83,8 @@ class Checker {
 
   [[nodiscard]] DLDevice device() const { return footprint_.device(); }
 
-  GeneralParams product(const Tensors& tensors, const Names& names) {
-    GeneralParams p = shared_;
+  ProductParams product(const Tensors& tensors, const Names& names) {
+    ProductParams p = shared_;
     const Argument b(names.b.c_str(), tensors.b);
     const TensorShape result = result_shape(a_.sizes(), names.b, b.sizes());
     check_b(b, p);
@@ -122,7 +122,7 @@ class Checker {
   Argument a_;
   OptionalArgument scale_a_;
   Footprint footprint_;
-  GeneralParams shared_{};
+  ProductParams shared_{};
 };
 
 }  // namespace
@@ -148,7 +148,7 @@ CheckedProducts::CheckedProducts(const sennit_fp8_scaled_mm_list_args& args) {
   }
 }
 
-void CheckedProducts::keep(const GeneralParams& params) {
+void CheckedProducts::keep(const ProductParams& params) {
   if (params.out != nullptr || params.amax != nullptr) params_.at(count_++) = params;
 }
 

@@ -19,13 +19,13 @@ class CheckedProducts {
   [[nodiscard]] DLDevice device() const { return device_; }
 
   // Those that have something to write.
-  [[nodiscard]] std::span<const GeneralParams> params() const { return std::span(params_).first(count_); }
+  [[nodiscard]] std::span<const ProductParams> params() const { return std::span(params_).first(count_); }
 
  private:
-  void keep(const GeneralParams& params);
+  void keep(const ProductParams& params);
 
   DLDevice device_{};
-  std::array<GeneralParams, SENNIT_FP8_MAX_PRODUCTS> params_;  // NOLINT: the first count_ are set
+  std::array<ProductParams, SENNIT_FP8_MAX_PRODUCTS> params_;  // NOLINT: the first count_ are set
   size_t count_ = 0;
 };
 

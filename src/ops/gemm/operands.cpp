@@ -44,13 +44,15 @@ Strided<const float> locate_scale(const Argument& scale, int row_dimension, int 
           .column_stride = stride_along(scale, column_dimension)};
 }
 
-void set_blocks(ScaleBlocks blocks, GeneralParams& p) {
+void set_blocks(ScaleBlocks blocks, ProductParams& p) {
   p.format_a.block = blocks.a;
   p.format_b.block = blocks.b;
   if (varies_along_k(blocks)) {
     p.recipe = p.k > 0 ? Recipe::kBlock : Recipe::kTensor;  // with no K there are no scales to read
   } else {
-    p.recipe = blocks.a == kPerTensor && blocks.b == kPerTensor ? Recipe::kTensor : Recipe::kRow;
+    // A lone row gets one recipe, and so one tuned row, however its scale came.
+    p.recipe =
+        (blocks.a == kPerTensor || p.m == 1) && blocks.b == kPerTensor ? Recipe::kTensor : Recipe::kRow;
   }
 }
 

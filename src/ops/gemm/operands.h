@@ -23,6 +23,6 @@ Strided<const float> locate_scale(const Argument& scale, int row_dimension, int 
                                   Footprint& footprint, ScaleFormat& format);
 
 // Sets the formats' blocks, and the simplest recipe that has room for them.
-void set_blocks(ScaleBlocks blocks, GeneralParams& p);
+void set_blocks(ScaleBlocks blocks, ProductParams& p);
 
 }  // namespace sennit::gemm

@@ -6,10 +6,11 @@
 
 namespace sennit::gemm {
 
+// What the scales' blocks allow.
 enum class Recipe : int32_t {
-  kTensor,  // scale_a and scale_b are single values: every stride is zero
-  kRow,     // scale_a.at(m, 0) and scale_b.at(0, n); either may be a single value
-  kBlock,   // scale_a.at(m, k / 128) and scale_b.at(k / 128, n / 128); both are given
+  kTensor,  // scale_a and scale_b are single values
+  kRow,     // neither varies along K, so they apply once the sum is complete
+  kBlock,   // one does, and both apply to each part of the sum; both are given
 };
 
 // A sum of FP8 products lies between 2^-34 and 2^62, so only a scale above 2^64 or under 2^-64 can take it
@@ -32,12 +33,15 @@ struct RowScale {
 
 // value = RowScale(scale_a).apply(sum, scale_b, bias), where the block recipe's scales are already in the
 // sum. amax is the largest |value|, or NaN if one is. out = cast(value * scale_result), saturating for FP8.
+//
+// The rows of a and out belong to the batches in turn, and m counts them all. Each batch has its own b,
+// scale_b and n values of bias.
 struct ProductParams {
   const uint8_t* a;  // element (m, k) is at m * a_stride + k
   const uint8_t* b;  // element (k, n) is at n * b_stride + k
   int64_t a_stride;
   int64_t b_stride;
-  Strided<const float> scale_a;  // null data: 1
+  Strided<const float> scale_a;  // null data: 1. Its elements really have its format's type.
   Strided<const float> scale_b;
   const void* bias;           // optional: [n], contiguous
   const float* scale_result;  // optional
@@ -52,14 +56,6 @@ struct ProductParams {
   Type out_type;   // any of those
   Recipe recipe;
   int32_t batch_invariant;  // a row's bits must not depend on m
-};
-
-// Any GEMM. The CPU and the general kernels take it whole, and the others its base, if it `is_plain`.
-//
-// The base's scales have the type and the blocks that the formats give, with strides in their own elements.
-// The rows of a and out belong to the batches in turn, and m counts them all. Each batch has its own b,
-// scale_b and n values of bias.
-struct GeneralParams : ProductParams {
   ScaleFormat format_a;
   ScaleFormat format_b;
   int64_t b_batch_stride = 0;
@@ -79,15 +75,17 @@ struct GeneralParams : ProductParams {
   }
 };
 
-// Whether these blocks are those of a Recipe, in which a stride of zero can repeat a scale.
-constexpr bool fit_a_recipe(ScaleBlock a, ScaleBlock b) {
-  if (b == kPerLine) return a.depth_log2 == ScaleBlock::kWhole;
-  return a != k1x32 && (b == kPerTensor || b == k128x128);
-}
+// How finely the block recipe's scales cut a tile of 128 x 128 x 128.
+enum class Grain : int32_t {
+  k128,     // as 1 x 128 by 128 x 128 do, or as any other recipe does
+  k32,      // as 1 x 32 by 32 x 32 do
+  kColumn,  // each column of b has its own
+};
 
-constexpr bool is_plain(const GeneralParams& p) {
-  return p.batches == 1 && p.format_a.type == Type::kFloat32 && p.format_b.type == Type::kFloat32 &&
-         fit_a_recipe(p.format_a.block, p.format_b.block);
+constexpr Grain grain_of(const ProductParams& p) {
+  if (p.recipe != Recipe::kBlock) return Grain::k128;
+  if (p.format_b.block.lines_log2 == 0) return Grain::kColumn;
+  return p.format_a.block == k1x32 || p.format_b.block == k32x32 ? Grain::k32 : Grain::k128;
 }
 
 }  // namespace sennit::gemm

@@ -30,6 +30,22 @@ struct ScaleFormat {
   ScaleBlock block = kPerTensor;
 };
 
+SENNIT_INLINE constexpr int scale_bytes(Type type) { return type == Type::kE8m0 ? 1 : 4; }
+
+// Its bits, for decode_scale.
+SENNIT_INLINE uint32_t load_scale(const void* from, Type type) {
+  if (type == Type::kE8m0) return *static_cast<const uint8_t*>(from);
+  return bits_as<uint32_t>(float{*static_cast<const float*>(from)});
+}
+
+SENNIT_INLINE float decode_scale(uint32_t bits, Type type) {
+  if (type != Type::kE8m0) return bits_as<float>(bits);
+  // The first code is 2^-127, which is subnormal in fp32. The last is NaN, which infinity times zero gives.
+  const uint32_t shifted = bits << 23U;
+  const auto value = bits_as<float>(shifted > 1U << 22U ? shifted : 1U << 22U);
+  return value * 0.0F + value;
+}
+
 // One line's scales along K. Loading and decoding are apart, so that a kernel need not wait between them.
 class LineScales {
  public:
@@ -37,18 +53,18 @@ class LineScales {
   SENNIT_INLINE LineScales(const void* data, int64_t first, int64_t stride, ScaleFormat format)
       : data_(data), first_(first), stride_(stride), format_(format) {}
 
-  [[nodiscard]] SENNIT_INLINE uint32_t load(int k) const {
-    const int64_t index = first_ + (k >> format_.block.depth_log2) * stride_;
-    if (format_.type == Type::kE8m0)
-      return data_ != nullptr ? static_cast<const uint8_t*>(data_)[index] : 127;
-    return bits_as<uint32_t>(float{data_ != nullptr ? static_cast<const float*>(data_)[index] : 1.0F});
+  // Only where there are data.
+  [[nodiscard]] SENNIT_INLINE const void* address(int k) const {
+    return static_cast<const uint8_t*>(data_) + index(k) * scale_bytes(format_.type);
   }
 
-  [[nodiscard]] SENNIT_INLINE float decode(uint32_t bits) const {
-    if (format_.type != Type::kE8m0) return bits_as<float>(bits);
-    // The first code is 2^-127, which is subnormal in fp32, and the last is NaN.
-    return bits_as<float>(bits << 23U | (bits == 0 || bits == 0xFFU ? 1U << 22U : 0));
+  [[nodiscard]] SENNIT_INLINE uint32_t load(int k) const {
+    const int64_t at = index(k);
+    if (format_.type == Type::kE8m0) return data_ != nullptr ? static_cast<const uint8_t*>(data_)[at] : 127;
+    return bits_as<uint32_t>(float{data_ != nullptr ? static_cast<const float*>(data_)[at] : 1.0F});
   }
+
+  [[nodiscard]] SENNIT_INLINE float decode(uint32_t bits) const { return decode_scale(bits, format_.type); }
 
   [[nodiscard]] SENNIT_INLINE float at(int k) const { return decode(load(k)); }
 
@@ -58,6 +74,10 @@ class LineScales {
   }
 
  private:
+  [[nodiscard]] SENNIT_INLINE int64_t index(int k) const {
+    return first_ + (k >> format_.block.depth_log2) * stride_;
+  }
+
   const void* data_;
   int64_t first_;
   int64_t stride_;

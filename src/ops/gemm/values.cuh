@@ -17,11 +17,11 @@ SENNIT_DEVICE float bias_at(const ProductParams& p, int column) {
 
 // The scales that apply once the sum is complete.
 SENNIT_DEVICE float row_scale(const ProductParams& p, int row) {
-  return p.recipe == Recipe::kBlock || p.scale_a.data == nullptr ? 1 : *p.scale_a.at(row, 0);
+  return p.scales_of_row(row).only_if(p.recipe != Recipe::kBlock).at(0);
 }
 
-SENNIT_DEVICE float column_scale(const ProductParams& p, int column) {
-  return p.recipe == Recipe::kBlock || p.scale_b.data == nullptr ? 1 : *p.scale_b.at(0, column);
+SENNIT_DEVICE float column_scale(const ProductParams& p, int batch, int column) {
+  return p.scales_of_column(batch, column).only_if(p.recipe != Recipe::kBlock).at(0);
 }
 
 // Stores finished values in the call's output type, and keeps their amax.

@@ -25,10 +25,11 @@ void run_on_gpu(const CheckedLayer& layer, void* stream) {
   device::Device& gpu = device::gpu(layer.device);
   gpu.check();
   const int sm_count = gpu.sm_count(stream);
-  const auto product = gemm::kOp.choose(gemm::shape_of(layer.product), gpu, sm_count);
-  if (const auto& cast = layer.cast)
-    quantize::kOp.choose(quantize::shape_of(*cast), gpu, sm_count).launch({gpu, stream, sm_count, *cast});
-  product.launch({gpu, stream, sm_count, layer.product});
+  std::optional<gemm::PendingCast> cast;
+  if (layer.cast)
+    cast.emplace(*layer.cast, quantize::kOp.choose(quantize::shape_of(*layer.cast), gpu, sm_count));
+  gemm::kOp.choose(gemm::shape_of(layer.product), gpu, sm_count)
+      .launch({{gpu, stream, sm_count, layer.product}, cast ? &*cast : nullptr});
 }
 
 void run(const sennit_fp8_linear_args& args) {

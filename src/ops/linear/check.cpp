@@ -10,16 +10,21 @@ namespace {
 
 constexpr std::initializer_list<Type> kWideTypes{Type::kBFloat16, Type::kFloat16, Type::kFloat32};
 
-// The workspace holds the bytes of x, and then its scales: in fp32, and in columns that TMA can read.
+// The workspace holds the bytes of x, and then its scales, in fp32. They lie as TMA can read those of a
+// step: in rows where it has four, and else in columns.
 struct CastLayout {
   int64_t scales_offset;
-  int64_t scale_column;  // in elements
+  MatrixStrides scale_strides{};  // in elements
   size_t bytes;
 
-  explicit CastLayout(const gemm::GeneralParams& p, ScaleBlock block)
-      : scales_offset(round_up<int64_t>(int64_t{p.m} * p.k, fp8::kGpuAlignment)),
-        scale_column(round_up<int64_t>(p.m, fp8::kGpuAlignment / sizeof(float))),
-        bytes(scales_offset + scale_column * gemm::scale_counts(block, p.m, p.k).depth * sizeof(float)) {}
+  explicit CastLayout(const gemm::ProductParams& p, ScaleBlock block)
+      : scales_offset(round_up<int64_t>(int64_t{p.m} * p.k, fp8::kGpuAlignment)) {
+    const int64_t depth = gemm::scale_counts(block, p.m, p.k).depth;
+    const bool in_rows = block == gemm::k1x32;
+    const int64_t pitch = round_up<int64_t>(in_rows ? depth : p.m, fp8::kGpuAlignment / sizeof(float));
+    scale_strides = in_rows ? MatrixStrides{pitch, 1} : MatrixStrides{1, depth > 1 ? pitch : 0};
+    bytes = scales_offset + pitch * (in_rows ? p.m : depth) * sizeof(float);
+  }
 };
 
 class Checker {
@@ -117,11 +122,11 @@ class Checker {
     auto* q = static_cast<uint8_t*>(args_.workspace);
     uint8_t* scales = q + layout.scales_offset;
     p_.a = q;
-    p_.scale_a = {reinterpret_cast<const float*>(scales), 1,
-                  block == gemm::kPerLine ? 0 : layout.scale_column};
+    p_.scale_a = {reinterpret_cast<const float*>(scales), layout.scale_strides.row,
+                  layout.scale_strides.column};
     return {.x = x,
             .q = q,
-            .scale = {scales, sizeof(float), layout.scale_column * int64_t{sizeof(float)}},
+            .scale = {scales, p_.scale_a.row_stride * 4, p_.scale_a.column_stride * 4},
             .partial_amax = nullptr,
             .rows = p_.m,
             .columns = p_.k,
@@ -131,7 +136,8 @@ class Checker {
             .block = block == gemm::kPerLine ? Block::kRow
                      : block == gemm::k1x32  ? Block::k1x32
                                              : Block::k1x128,
-            .power_of_two = format == Type::kE8m0 ? 1 : 0};
+            .power_of_two = format == Type::kE8m0 ? 1 : 0,
+            .feeds_a_product = 1};
   }
 
   const sennit_fp8_linear_args& args_;
@@ -142,7 +148,7 @@ class Checker {
   Footprint footprint_;
   Type x_type_;
   ScaleBlock weight_block_{};
-  gemm::GeneralParams p_{};
+  gemm::ProductParams p_{};
 };
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace sennit::linear {
 struct CheckedLayer {
   DLDevice device{};
   std::optional<quantize::QuantizeParams> cast{};  // of x into the workspace, where the product reads it
-  gemm::GeneralParams product{};                   // its `out` is null if there is nothing to write
+  gemm::ProductParams product{};                   // its `out` is null if there is nothing to write
 };
 
 // Checks x, weight and scale alone.

@@ -21,6 +21,7 @@ struct QuantizeParams {
   Type scale_type;  // fp32, or e8m0 if power_of_two
   Block block;
   int32_t power_of_two;
+  int32_t feeds_a_product = 0;  // the next kernel is our own, and may start at once to prefetch its weights
 };
 
 // Returns what a block with this largest magnitude is multiplied by, and stores its scale if `store`.

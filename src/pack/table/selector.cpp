@@ -87,6 +87,7 @@ Selector::Selector(const Catalog& catalog, size_t op, const Target& target, std:
 
 Shape Selector::without_batch(Shape shape) const {
   if (batch_) shape[*batch_] = 0;
+  shape.back() = 0;
   return shape;
 }
 

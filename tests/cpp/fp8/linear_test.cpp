@@ -103,7 +103,7 @@ TEST_F(Fp8Linear, ACheckpointsBlocksAreThePlainProductWithScalesThatTmaCanRead) 
   args_.scale = &tensors_.filled<float>(kFloat32, {2, 3}).tensor;
   args_.out = &tensors_.blank(kBFloat16, {5, 136}).tensor;
   attach_workspace();
-  const gemm::GeneralParams p = linear::check_layer(args_).product;
+  const gemm::ProductParams p = linear::check_layer(args_).product;
   EXPECT_EQ(gemm::shape_of(p), (pack::Shape{static_cast<int64_t>(gemm::Recipe::kBlock), 136, 272, 5}));
   EXPECT_EQ(p.scale_a.row_stride, 1);
   EXPECT_EQ(p.scale_a.column_stride, 8);

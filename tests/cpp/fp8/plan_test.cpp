@@ -2,19 +2,29 @@
 #include <gtest/gtest.h>
 #include <sennit/fp8.h>
 
-#include "ops/gemm/sm90/plan.h"
+#include "ops/gemm/sm90/large/launch.h"
+#include "ops/gemm/sm90/swapped/launch.h"
 
 namespace sennit::gemm::sm90 {
 namespace {
 
-void check_grid(const Tiling& tiling, const Problem& problem, int sms, int largest_cluster) {
+void for_each_tiling(const auto& use) {
+  for (const auto& rated : swapped::kTilings) use(rated);
+  for (const auto& rated : large::kTilings) use(rated);
+}
+
+Grid lay_out(const auto& rated, const Problem& problem, int sms, int largest_cluster = kMaxSplits) {
+  return plan(rated.cover(), rated.rating, problem, sms, largest_cluster).grid;
+}
+
+void check_grid(const auto& tiling, const Problem& problem, int sms, int largest_cluster) {
   const Grid grid = lay_out(tiling, problem, sms, largest_cluster);
-  const int64_t tiles = grid.token_tiles * grid.weight_tiles;
-  ASSERT_GE(grid.token_tiles * tiling.tokens * (tiling.share == Share::kWeights ? 2 : 1), problem.m);
-  ASSERT_GE(grid.weight_tiles * tiling.weights * (tiling.share == Share::kTokens ? 2 : 1), problem.n);
+  const int64_t tiles = grid.token_tiles * grid.weight_tiles * problem.batches;
+  ASSERT_GE(grid.token_tiles * tiling.cover().tokens, problem.m);
+  ASSERT_GE(grid.weight_tiles * tiling.cover().weights, problem.n);
   ASSERT_TRUE(grid.cluster >= 1 && grid.cluster <= largest_cluster);
   ASSERT_TRUE(grid.clusters >= 1 && grid.clusters <= tiles);
-  ASSERT_LE(grid.clusters * grid.cluster, sms * tiling.blocks_per_sm());
+  ASSERT_LE(grid.clusters * grid.cluster, sms * tiling.cover().blocks_per_sm);
   ASSERT_LE(grid.splits, ceil_div<int64_t>(problem.k, kDepth));
   // The kernel adds up a split tile's sums once, so such a cluster must get no second tile.
   ASSERT_TRUE(grid.splits == 1 || grid.clusters == tiles);
@@ -22,47 +32,32 @@ void check_grid(const Tiling& tiling, const Problem& problem, int sms, int large
 
 TEST(Fp8Plan, EveryGridCoversTheProductAndFitsItsSms) {
   constexpr int64_t kMost = SENNIT_FP8_MAX_SIZE;
-  for (const RatedTiling& rated : kTilings) {
+  for_each_tiling([](const auto& tiling) {
     for (const int sms : {2, 8, 16, 78, 116, 132}) {
       for (const int64_t m : {1L, 17L, 129L, 4096L, kMost}) {
-        for (const int64_t n : {1L, 200L, 2112L, kMost}) {
+        for (const int64_t n : {1L, 200L, 2112L, 5120L, kMost}) {
           for (const int64_t k : {16L, 3072L, kMost}) {
             SCOPED_TRACE(testing::Message() << sms << " SMs, " << m << " x " << n << " x " << k);
-            ASSERT_NO_FATAL_FAILURE(check_grid(rated.tiling, {m, n, k}, sms, sms < 132 ? 2 : kMaxSplits));
+            const Problem problem{m, n, k, false, n == 200 ? 3 : 1};
+            ASSERT_NO_FATAL_FAILURE(check_grid(tiling, problem, sms, sms < 132 ? 2 : kMaxSplits));
           }
         }
       }
     }
-  }
+  });
 }
 
-TEST(Fp8Plan, OneTokenSplitsKAndManyFillLargeTiles) {
-  const auto chosen = [](const Problem& problem) {
-    return kTilings.at(cheapest_tiling(problem, 132)).tiling;
-  };
-  const Problem decode{1, 2112, 7168};
-  EXPECT_TRUE(chosen(decode).swapped());
-  EXPECT_GT(lay_out(chosen(decode), decode, 132).splits, 1);
-  const Tiling prefill = chosen({4096, 7168, 7168});
-  EXPECT_GE(prefill.tokens * prefill.weights, 128 * 128);
-}
-
-TEST(Fp8Plan, OnlyNarrowTilesOverALongKGiveUpTheEarlyStart) {
-  const auto waits = [](const Problem& problem) {
-    const Tiling& tiling = kTilings.at(cheapest_tiling(problem, 132)).tiling;
-    return wants_idle_card(tiling, lay_out(tiling, problem, 132), problem);
-  };
-  EXPECT_TRUE(waits({512, 2112, 7168}));
-  EXPECT_FALSE(waits({512, 2112, 1024}));
-  EXPECT_FALSE(waits({16, 2112, 7168}));
-  EXPECT_FALSE(waits({4096, 2112, 7168}));
+TEST(Fp8Plan, FewWeightsSplitKUnlessTheirBatchesFillTheCard) {
+  const swapped::RatedTiling& tiling = swapped::kTilings.front();
+  EXPECT_GT(lay_out(tiling, {1, 1024, 4096}, 132).splits, 1);
+  EXPECT_EQ(lay_out(tiling, {1, 1024, 4096, false, 8}, 132).splits, 1);
 }
 
 TEST(Fp8Plan, ABatchInvariantProductIsNeverSplit) {
-  for (const RatedTiling& rated : kTilings) {
+  for_each_tiling([](const auto& tiling) {
     for (const int64_t m : {1, 17, 129, 4096})
-      EXPECT_EQ(lay_out(rated.tiling, {m, 200, 16384, true}, 132).splits, 1);
-  }
+      EXPECT_EQ(lay_out(tiling, {m, 200, 16384, true}, 132).splits, 1);
+  });
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ SENNIT_END_AVX2
 
 namespace sennit::gemm::cpu {
 
-uint32_t multiply_patch_avx2(const GeneralParams& p, Corner corner, Scratch& scratch) {
+uint32_t multiply_patch_avx2(const ProductParams& p, Corner corner, Scratch& scratch) {
   return Patch<simd::Avx2Fp8>::multiply(p, corner, scratch);
 }
 

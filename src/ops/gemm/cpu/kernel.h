@@ -12,7 +12,7 @@ namespace sennit::gemm::cpu {
 template <class Isa>
 class Patch {
  public:
-  static uint32_t multiply(const GeneralParams& p, Corner corner, Scratch& scratch) {
+  static uint32_t multiply(const ProductParams& p, Corner corner, Scratch& scratch) {
     const Patch patch(p, corner, scratch);
     for (int r = 0; r < patch.rows_; ++r) std::ranges::fill(scratch.sums[r], 0.0F);
     for (int start = 0; start < p.k; start += kPanelDepth) patch.add_panel(start);
@@ -23,7 +23,7 @@ class Patch {
   using Floats = typename Isa::Floats;
   static constexpr int kLanes = Isa::kLanes;
 
-  Patch(const GeneralParams& p, Corner corner, Scratch& scratch)
+  Patch(const ProductParams& p, Corner corner, Scratch& scratch)
       : p_(p),
         scratch_(scratch),
         batch_(corner.batch),
@@ -169,7 +169,7 @@ class Patch {
     return static_cast<T*>(p_.out) + offset;
   }
 
-  const GeneralParams& p_;
+  const ProductParams& p_;
   Scratch& scratch_;
   int batch_;
   int first_row_;

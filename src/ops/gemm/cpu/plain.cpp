@@ -2,7 +2,7 @@
 
 namespace sennit::gemm::cpu {
 
-uint32_t multiply_patch_plain(const GeneralParams& p, Corner corner, Scratch& scratch) {
+uint32_t multiply_patch_plain(const ProductParams& p, Corner corner, Scratch& scratch) {
   return Patch<simd::Plain>::multiply(p, corner, scratch);
 }
 

@@ -18,13 +18,13 @@ auto* kernel_for([[maybe_unused]] device::CpuIsa isa) {
   return cpu::multiply_patch_plain;
 }
 
-int64_t patches_down(const GeneralParams& p) { return ceil_div(p.batch_rows(), cpu::kPatchRows); }
+int64_t patches_down(const ProductParams& p) { return ceil_div(p.batch_rows(), cpu::kPatchRows); }
 
-int64_t patches_across(const GeneralParams& p) { return ceil_div(p.n, cpu::kPatchColumns); }
+int64_t patches_across(const ProductParams& p) { return ceil_div(p.n, cpu::kPatchColumns); }
 
-int64_t patches(const GeneralParams& p) { return p.batches * patches_down(p) * patches_across(p); }
+int64_t patches(const ProductParams& p) { return p.batches * patches_down(p) * patches_across(p); }
 
-int threads_for(const GeneralParams& p, int available) {
+int threads_for(const ProductParams& p, int available) {
   const double rows = p.batch_rows() + cpu::kTileRows;  // widening b costs a tile's rows
   const double work = rows * p.batches * p.n * (p.k + 1.0);
   const double wanted = std::min(work / kMultiplyAddsPerThread, static_cast<double>(patches(p)));
@@ -33,15 +33,15 @@ int threads_for(const GeneralParams& p, int available) {
 
 }  // namespace
 
-void run_on_cpu(std::span<const GeneralParams> products, const device::CpuStream& stream,
+void run_on_cpu(std::span<const ProductParams> products, const device::CpuStream& stream,
                 device::CpuIsa isa) {
   auto* const multiply_patch = kernel_for(isa);
   int most_threads = 1;
-  for (const GeneralParams& p : products)
+  for (const ProductParams& p : products)
     most_threads = std::max(most_threads, threads_for(p, stream.threads()));
   const auto scratch = std::make_unique_for_overwrite<cpu::Scratch[]>(most_threads);
 
-  for (const GeneralParams& p : products) {
+  for (const ProductParams& p : products) {
     device::Largest amax;
     share(stream, threads_for(p, stream.threads()), patches(p), [&](int thread, int64_t i) {
       const int64_t strip = i / patches_down(p);

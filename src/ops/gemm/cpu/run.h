@@ -8,6 +8,6 @@
 namespace sennit::gemm {
 
 // Runs a checked call. If it throws, it has written nothing.
-void run_on_cpu(std::span<const GeneralParams> products, const device::CpuStream& stream, device::CpuIsa isa);
+void run_on_cpu(std::span<const ProductParams> products, const device::CpuStream& stream, device::CpuIsa isa);
 
 }  // namespace sennit::gemm

@@ -38,7 +38,7 @@ struct Corner {
 };
 
 // Returns the bits of the patch's amax, if that is wanted.
-uint32_t multiply_patch_plain(const GeneralParams& p, Corner corner, Scratch& scratch);
-uint32_t multiply_patch_avx2(const GeneralParams& p, Corner corner, Scratch& scratch);
+uint32_t multiply_patch_plain(const ProductParams& p, Corner corner, Scratch& scratch);
+uint32_t multiply_patch_avx2(const ProductParams& p, Corner corner, Scratch& scratch);
 
 }  // namespace sennit::gemm::cpu

@@ -9,14 +9,14 @@
 namespace sennit::gemm::portable {
 
 extern "C" __global__ void __launch_bounds__(kLargeThreads)
-    SENNIT_LARGE(const __grid_constant__ GeneralParams p) {
+    SENNIT_LARGE(const __grid_constant__ ProductParams p) {
   GeneralLargeTile tile(gpu::in_place(p));
   with_types(gpu::in_place(p), [&]<Type kA, Type kB> { tile.add_steps<kA, kB>(); });
   tile.write();
 }
 
 extern "C" __global__ void __launch_bounds__(kSmallThreads)
-    SENNIT_SMALL(const __grid_constant__ GeneralParams p) {
+    SENNIT_SMALL(const __grid_constant__ ProductParams p) {
   GeneralSmallTile tile(gpu::in_place(p));
   tile.add_steps();
   tile.write();

@@ -9,7 +9,7 @@ namespace sennit::gemm::portable {
 
 class GeneralLargeTile {
  public:
-  SENNIT_DEVICE explicit GeneralLargeTile(const GeneralParams& p)
+  SENNIT_DEVICE explicit GeneralLargeTile(const ProductParams& p)
       : p_(p),
         batch_(p, kLargeSide),
         tile_(corner_of_tile(batch_.tile(), batch_.rows(), p.n)),
@@ -109,7 +109,7 @@ class GeneralLargeTile {
     }
   }
 
-  const GeneralParams& p_;
+  const ProductParams& p_;
   Batch batch_;
   Corner tile_;
   Corner own_;  // within the tile

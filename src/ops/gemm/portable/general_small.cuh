@@ -8,7 +8,7 @@ namespace sennit::gemm::portable {
 
 class GeneralSmallTile : StepLoader {
  public:
-  SENNIT_DEVICE explicit GeneralSmallTile(const GeneralParams& p)
+  SENNIT_DEVICE explicit GeneralSmallTile(const ProductParams& p)
       : StepLoader(p),
         batch_(p, kSmallSide),
         top_(batch_.tile() % ceil_div(batch_.rows(), kSmallSide) * kSmallSide),

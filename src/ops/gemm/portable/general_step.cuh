@@ -11,7 +11,7 @@ inline constexpr int kGroups = kScaleBlock / kGroup;  // in one step
 // The batch that this block's tile is of. Rows and columns past its matrices repeat their last.
 class Batch {
  public:
-  SENNIT_DEVICE Batch(const GeneralParams& p, int side)
+  SENNIT_DEVICE Batch(const ProductParams& p, int side)
       : p_(p),
         rows_(p.batch_rows()),
         tiles_(static_cast<uint32_t>(ceil_div(rows_, side)) * ceil_div(p.n, side)) {}
@@ -32,16 +32,13 @@ class Batch {
     return scales_of_column(column).only_if(has_blocks());
   }
 
-  [[nodiscard]] SENNIT_DEVICE ColumnTerms terms_from(int first) const {
-    return {first, [this](int column) { return scales_of_column(column).only_if(!has_blocks()).at(0); },
-            [this](int column) { return bias_at(p_, index() * p_.n + min(column, p_.n - 1)); }};
-  }
+  [[nodiscard]] SENNIT_DEVICE ColumnTerms terms_from(int first) const { return {p_, first, index()}; }
 
   SENNIT_DEVICE void store(ResultWriter& writer, int row, int column, const ColumnTerms& terms,
                            float4 sums) const {
     if (row >= rows_) return;
-    const float scale = scales_of_row(row).only_if(!has_blocks()).at(0);
-    writer.store(row * p_.batches + index(), column, terms.apply(sums, scale));
+    const int among_all = row * p_.batches + index();
+    writer.store(among_all, column, terms.apply(sums, row_scale(p_, among_all)));
   }
 
  private:
@@ -56,7 +53,7 @@ class Batch {
     return p_.scales_of_column(index(), min(column, p_.n - 1));
   }
 
-  const GeneralParams& p_;
+  const ProductParams& p_;
   int rows_;
   uint32_t tiles_;
 };

@@ -64,46 +64,46 @@ SENNIT_DEVICE void with_types(const ProductParams& p, Use use) {
 class BlockScales {
  public:
   SENNIT_DEVICE BlockScales(const ProductParams& p, int row, int column, int first = 0, int stride = 1)
-      : a_(p.scale_a.at(row, first)),
-        b_(p.scale_b.at(first, column / kScaleBlock)),
-        a_stride_(p.scale_a.column_stride * stride),
-        b_stride_(p.scale_b.row_stride * stride),
+      : p_(p),
+        a_(static_cast<const uint8_t*>(p.scales_of_row(row).address(first * kScaleBlock))),
+        b_(static_cast<const uint8_t*>(p.scales_of_column(0, column).address(first * kScaleBlock))),
+        a_stride_(p.scale_a.column_stride * stride * scale_bytes(p.format_a.type)),
+        b_stride_(p.scale_b.row_stride * stride * scale_bytes(p.format_b.type)),
         left_(p.recipe == Recipe::kBlock ? ceil_div(ceil_div(p.k, kScaleBlock) - first, stride) : 0) {}
 
   // Nothing waits for the loads before `factor` is called.
   SENNIT_DEVICE void load_next() {
-    if (left_ > 0) of_a_ = *a_;
-    if (left_ > 0) of_b_ = *b_;
+    if (left_ > 0) of_a_ = load_scale(a_, p_.format_a.type);
+    if (left_ > 0) of_b_ = load_scale(b_, p_.format_b.type);
     a_ += a_stride_, b_ += b_stride_, --left_;
   }
 
-  [[nodiscard]] SENNIT_DEVICE float factor() const { return of_a_ * of_b_; }
+  [[nodiscard]] SENNIT_DEVICE float factor() const {
+    if (p_.recipe != Recipe::kBlock) return 1;
+    return decode_scale(of_a_, p_.format_a.type) * decode_scale(of_b_, p_.format_b.type);
+  }
 
  private:
-  const float* a_;
-  const float* b_;
-  int64_t a_stride_;
+  const ProductParams& p_;
+  const uint8_t* a_;
+  const uint8_t* b_;
+  int64_t a_stride_;  // in bytes
   int64_t b_stride_;
   int left_;
-  float of_a_ = 1;
-  float of_b_ = 1;
+  uint32_t of_a_ = 0;
+  uint32_t of_b_ = 0;
 };
 
 // The scales and biases of four neighbours in a row.
 class ColumnTerms {
  public:
-  SENNIT_DEVICE ColumnTerms(const ProductParams& p, int column) {
+  SENNIT_DEVICE ColumnTerms(const ProductParams& p, int first, int batch = 0) {
     SENNIT_UNROLL
     for (int i = 0; i < 4; ++i) {
-      scales_[i] = column_scale(p, min(column + i, p.n - 1));
-      biases_[i] = bias_at(p, min(column + i, p.n - 1));
+      const int column = min(first + i, p.n - 1);
+      scales_[i] = column_scale(p, batch, column);
+      biases_[i] = bias_at(p, batch * p.n + column);
     }
-  }
-
-  template <class ScaleAt, class BiasAt>
-  SENNIT_DEVICE ColumnTerms(int column, ScaleAt scale, BiasAt bias) {
-    SENNIT_UNROLL
-    for (int i = 0; i < 4; ++i) scales_[i] = scale(column + i), biases_[i] = bias(column + i);
   }
 
   [[nodiscard]] SENNIT_DEVICE float4 apply(float4 sums, float row_scale) const {

@@ -1,19 +1,64 @@
 #include "ops/gemm/sm90/launch.h"
 
-#include "ops/gemm/sm90/plan.h"
-
 namespace sennit::gemm::sm90 {
 
-void launch(const Tiling& tiling, const pack::LoadedKernel& kernel, const GpuCall<GeneralParams>& call) {
+Grid grid_for(const Cover& cover, const Rating& rating, const Call& call) {
   const ProductParams& p = call.params;
   // A partition may be made of lone pairs of SMs, where a larger cluster would fail to launch.
   const int largest_cluster = call.sm_count < call.gpu.properties().sm_count ? 2 : kMaxSplits;
-  const Problem problem{p.m, p.n, p.k, p.batch_invariant != 0};
-  const Grid grid = lay_out(tiling, problem, call.sm_count, largest_cluster);
-  const Arguments made = arguments(call.gpu, tiling, grid, p);
+  return plan(cover, rating, {p.batch_rows(), p.n, p.k, p.batch_invariant != 0, p.batches}, call.sm_count,
+              largest_cluster)
+      .grid;
+}
+
+TiledProduct tiled(const ProductParams& p, const Grid& grid) {
+  constexpr int kBand = 8;
+  return {
+      .call = p,
+      .batch_tokens = p.batch_rows(),
+      .token_tiles = static_cast<int32_t>(grid.token_tiles),
+      .weight_tiles = static_cast<int32_t>(grid.weight_tiles),
+      .tiles = static_cast<uint32_t>(grid.token_tiles * grid.weight_tiles * p.batches),
+      .band = kBand,
+      .splits = grid.splits,
+  };
+}
+
+device::TiledMatrix weights_of(const ProductParams& p, int lines) {
+  return {.data = p.b,
+          .element_bytes = 1,
+          .rows = p.n,
+          .columns = p.k,
+          .stride = p.b_stride,
+          .tile_rows = lines,
+          .tile_columns = kDepth,
+          .swizzled = true,
+          .batches = p.batches,
+          .batch_stride = p.b_batch_stride};
+}
+
+device::TiledMatrix tokens_of(const ProductParams& p, int lines) {
+  device::TiledMatrix tokens = weights_of(p, lines);
+  tokens.data = p.a;
+  tokens.rows = p.batch_rows();
+  tokens.stride = p.a_stride * p.batches;
+  tokens.batch_stride = p.a_stride;
+  return tokens;
+}
+
+TokenMaps map_tokens(device::Device& gpu, device::TiledMatrix tokens) {
+  TokenMaps maps{};
+  if (tokens.rows >= tokens.tile_rows) maps.whole = gpu.map(tokens);
+  tokens.tile_rows = static_cast<int>(tokens.rows % tokens.tile_rows);
+  if (tokens.tile_rows > 0) maps.rest = gpu.map(tokens);
+  return maps;
+}
+
+void launch_clusters(const pack::LoadedKernel& kernel, const Call& call, device::Argument arguments,
+                     const Grid& grid) {
   // Only a kernel can be the other end of PDL, and the clearing of amax is none.
-  const bool pdl = p.amax == nullptr && !wants_idle_card(tiling, grid, problem);
-  device::Launch clustered = launch_of(kernel, call.stream, &made, grid.clusters * grid.cluster, pdl);
+  const bool pdl = call.params.amax == nullptr;
+  device::Launch clustered = launch_of(kernel, call.stream, arguments, grid.clusters * grid.cluster, pdl);
   clustered.cluster = grid.cluster;
   call.gpu.launch(clustered);
 }

@@ -23,6 +23,14 @@ constexpr bool kRagged = false;
 constexpr bool kRagged = true;
 #endif
 
+// Whatever `ready` takes is worked out before the wait.
+SENNIT_DEVICE void wait_for_x([[maybe_unused]] int64_t ready = 0) {
+#ifdef SENNIT_HOPPER
+  asm volatile("" ::"l"(ready));
+  gpu::pdl_sync();
+#endif
+}
+
 // Up to 16 values, and zeros after them.
 template <class T>
 class Run {
@@ -97,6 +105,7 @@ SENNIT_DEVICE void cast_tile(const QuantizeParams& p) {
   const uint32_t across = ceil_div<uint32_t>(p.columns, kScaleBlock);
   const int64_t top = int64_t{blockIdx.x / across} * tile_rows(kBlock) + threadIdx.x / (kScaleBlock / kRun);
   const uint32_t column = blockIdx.x % across * kScaleBlock + threadIdx.x % (kScaleBlock / kRun) * kRun;
+  wait_for_x(top * p.columns + column);
   Run<T> runs[kPasses];
   SENNIT_UNROLL
   for (int i = 0; i < kPasses; ++i) {
@@ -191,8 +200,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kRagged ? 1 : 8 / sizeof(
     SENNIT_NAME(const Arguments a) {
   using T = gpu::SENNIT_TYPE;
 #ifdef SENNIT_HOPPER
-  gpu::pdl_sync();
+  if (a.call.feeds_a_product != 0) gpu::pdl_trigger();
 #endif
+  if (a.call.block == Block::kTensor || a.call.block == Block::kRow) wait_for_x();
   switch (a.call.block) {
     case Block::kTensor:
       return cast_tensor<T>(a);

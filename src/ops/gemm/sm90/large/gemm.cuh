@@ -1,18 +1,19 @@
-// The FP8 GEMM on Hopper: persistent, warp-specialised, and built once for each tiling.
+// The Hopper GEMM for many tokens: persistent, warp-specialised, and built once for each tiling.
 //
 //   consumers (1 or 2 warpgroups)  multiply a tile with wgmma, 128 of K at a step, then write it.
 //   operand warp                   keeps a ring of stages full, by TMA.
-//   block scale warp               adds each step's block scales to its stage.
-//   terms warp                     fetches each tile's other scales and bias ahead of its epilogue.
+//   three scale warps              add each step's block scales to its stage. The last also fetches each
+//                                  tile's other scales and bias ahead of its epilogue.
 //
 // Blocks meet only within a cluster, which the hardware starts as a whole, and only in shared memory.
 // So nothing waits for a block that is not running, and a launch leaves no state for a replay to find.
 #pragma once
 
-#include "ops/gemm/sm90/epilogue.cuh"
-#include "ops/gemm/sm90/producer.cuh"
+#include "ops/gemm/sm90/large/epilogue.cuh"
+#include "ops/gemm/sm90/large/producer.cuh"
+#include "ops/gemm/sm90/large/scales.cuh"
 
-namespace sennit::gemm::sm90 {
+namespace sennit::gemm::sm90::large {
 
 // Large tiles hold their sums and one step's products at once, in registers that the producers give up.
 constexpr bool kMovesRegisters = kValues > 32 && kConsumerWarps == 8;
@@ -25,25 +26,37 @@ SENNIT_DEVICE void produce(const Arguments& a, const Work<Tiles>& work, Shared& 
     if (gpu::elect_one()) load_operands(a, work, shared);
     return;
   }
-  if (role == 1 && a.scales_by_tma != 0 && gpu::elect_one()) gpu::prefetch_map(a.token_scales);
-  gpu::pdl_sync();
-  if (role == 1 && a.call.recipe == Recipe::kBlock) load_block_scales(a, work, shared);
-  if (role == 2 && Epilogue::needs_terms(a.call)) load_terms(a.call, work, shared);
+  if (role == 1) {
+    if (a.scales != TokenScales::kNone) load_weight_scales(a.product, work, shared);
+    return;
+  }
+  const bool loads_terms = role == 3 && needs_terms(a.product.call);
+  if (role == 2 && gpu::elect_one()) prefetch_weights(a, work);
+  __syncwarp();
+  if (!loads_terms && !warps_load_token_scales(a)) return;
+  TokenScaleLoader scales(a, work, shared, role - 2);
+  gpu::RingCursor<2> terms_ring;
+  work.for_each_tile([&](Tile tile) {
+    if (warps_load_token_scales(a)) scales.load({a.product, tile});
+    gpu::pdl_wait();
+    if (loads_terms) load_terms({a.product, tile}, terms_ring, shared);
+  });
+  TokenScaleLoader::finish();
 }
 
 template <class Tiles>
 SENNIT_DEVICE void consume(const Arguments& a, const Work<Tiles>& work, Shared& shared, int warp) {
   if (a.store_by_tma != 0 && threadIdx.x == 0) gpu::prefetch_map(a.out);
   gpu::pdl_sync();
-  Mainloop mainloop(a.call, work, shared, warp);
+  Mainloop mainloop(a.product.call, work, shared, warp);
   Epilogue epilogue(a, shared, warp);
-  const bool split = !kPaired && a.splits > 1;  // then each cluster has one tile
+  const bool split = !kPaired && a.product.splits > 1;  // then each cluster has one tile
+  Sums sums;
   work.for_each_tile_as_warp([&](Tile tile) {
-    Sums sums;
-    mainloop.run(sums);
-    if (!split || add_splits(a, work, shared, warp, sums)) epilogue.write(tile, sums);
+    mainloop.run(sums, [&](int wave) { epilogue.stage(sums, wave); }, [&] { epilogue.drain(); });
+    if (!split || add_splits(a.product, work, shared, warp, sums)) epilogue.write(tile, sums);
   });
-  epilogue.finish();
+  epilogue.finish(sums);
   if (kPaired || split) gpu::cluster_sync();  // other blocks may still signal or read this one
 }
 
@@ -52,8 +65,13 @@ template <class Tiles>
 SENNIT_DEVICE void gemm(const Arguments& a) {
   extern __shared__ Shared shared[];
   const int warp = gpu::warp();
-  if (warp == 0) init_pipelines(a.call, *shared);
-  fill_absent_scales(a.call, *shared);
+  if (warp == 0 && gpu::elect_one()) init_pipelines(a, *shared);
+  if (warp == kConsumerWarps && gpu::elect_one()) {
+    gpu::prefetch_map(a.weights);
+    prefetch_maps(a.product, a.tokens, kLoadedTokens);
+    if (a.scales == TokenScales::kTma) gpu::prefetch_map(a.token_scales);
+  }
+  fill_absent_scales(a.product.call, *shared);
   const Work<Tiles> work(a);
   __syncthreads();
   if constexpr (kPaired) gpu::cluster_sync();
@@ -67,4 +85,4 @@ SENNIT_DEVICE void gemm(const Arguments& a) {
   }
 }
 
-}  // namespace sennit::gemm::sm90
+}  // namespace sennit::gemm::sm90::large
