@@ -1,7 +1,9 @@
 """The benchmark, the tuner's workloads and the manual's example."""
 
+import csv
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,10 @@ import torch
 from sennit import cli, fp8, pack
 from sennit.tune import fp8 as tune_fp8
 
-MANUAL = Path(__file__).parents[2] / "docs" / "fp8.md"
+from .cases import ALL_RECIPES
+
+ROOT = Path(__file__).parents[2]
+MANUAL = ROOT / "docs" / "fp8.md"
 SMALL = ["--device", "cpu", "--tokens", "16", "--hidden", "256", "--outputs", "144"]
 CPU = torch.device("cpu")
 
@@ -56,9 +61,8 @@ def shapes_of(op):
         "fp8.scaled_mm": ("recipe", {"n": 136, "k": 272, "m": 70}),
         "fp8.quantize": ("block", {"dtype": "bf16", "columns": 256, "rows": 130}),
     }[op]
-    calls = [
-        pack.Call(op, {key: value, **sizes}, target="sm_90a", sm_count=132) for value in tune_fp8.SHAPES[key]
-    ]
+    values = ALL_RECIPES if key == "recipe" else tune_fp8.SHAPES[key]
+    calls = [pack.Call(op, {key: value, **sizes}, target="sm_90a", sm_count=132) for value in values]
     return [pack.explain(call)["shape"] for call in calls]
 
 
@@ -82,6 +86,25 @@ def test_each_target_gets_the_product_that_it_can_run(target, suffix):
         shape = {"recipe": "block", "n": 4096, "k": 4096, "m": m}
         call = pack.Call("fp8.scaled_mm", shape, target=target, sm_count=108)
         assert pack.explain(call)["kernel"] == f"fp8_portable_{tile}{suffix}"
+
+
+def on_an_h100(recipe, n, k, m):
+    shape = {"recipe": recipe, "n": n, "k": k, "m": m}
+    return pack.explain(pack.Call("fp8.scaled_mm", shape, target="sm_90a", sm_count=132))
+
+
+def test_the_models_layers_get_their_shipped_rows_and_else_a_tuned_kernel():
+    layers = runpy.run_path(str(ROOT / "tools" / "model_shapes.py"))["layers"]()
+    rows = list(csv.DictReader((ROOT / "tables" / "fp8.csv").read_text().splitlines()[1:]))
+    assert {row["recipe"] for row in rows} == {"block", "32x32"}
+    for row in rows:
+        layer = row["recipe"], int(row["n"]), int(row["k"])
+        assert layer in layers
+        assert on_an_h100(*layer, int(row["m"]))["kernel"] == row["kernel"]
+    for layer in layers:
+        assert on_an_h100(*layer, 4096)["kernel"].startswith("fp8_sm90_")
+        for m in (1, 16):  # only these cast x themselves
+            assert on_an_h100(*layer, m)["kernel"].startswith(("fp8_sm90_16x64", "fp8_sm90_32x64"))
 
 
 def test_the_manuals_examples():

@@ -33,6 +33,7 @@ SHAPES = {
 }
 
 _WORST_ERROR = 1e-2  # of one value, in units of its own size plus the typical one; bf16 rounds by 4e-3
+_MOST_TOKENS_CAST_INSIDE = 32
 _FINALISTS = 3
 _FINALIST_MARGIN = 1.3
 _SCREENING_CALLS = 4
@@ -63,6 +64,12 @@ def _gemm(op: str, shape: pack.Shape, device: torch.device) -> Workload:
         return f"{wrong} of {expected.numel()} values are wrong, or not written" if wrong else None
 
     calls = [functools.partial(fp8.scaled_mm, *operands) for operands in copies]
+    if problem.m <= _MOST_TOKENS_CAST_INSIDE and problem.recipe not in ("tensor", "row"):
+        # The row serves `linear` too, and only some kernels spare it a launch for the cast.
+        x = torch.randn(problem.m, problem.k, dtype=torch.bfloat16, device=device)
+        calls[1::2] = [
+            functools.partial(fp8.linear, x, each.b.t(), each.scale_b.t()) for each in copies[1::2]
+        ]
     return Workload(calls, run, fault, same_bits=False, shortlist=functools.partial(_finalists, op, calls))
 
 

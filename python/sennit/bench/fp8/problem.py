@@ -22,6 +22,9 @@ RECIPES: dict[str, tuple[fp8.Block, fp8.Block]] = {
     "block": ((1, 128), (128, 128)),
 }
 
+# With the finer blocks, which only the tuner poses.
+ALL_RECIPES = RECIPES | {"32x32": ((1, 32), (32, 32)), "1x32": ((1, 32), (1, 32))}
+
 # Dense FP8 operations a second. Elsewhere the floor counts bytes alone.
 _FLOOR_OPERATIONS = {"NVIDIA H100 80GB HBM3": 1.6e15}
 
@@ -64,10 +67,17 @@ class Problem:
         )
         copies = []
         for _ in range(timer.copies_needed(self.bytes_read, device)):
-            a, scale_a = fp8.quantize(x, RECIPES[self.recipe][0])
-            b, scale_b = fp8.quantize(weight, RECIPES[self.recipe][1])
+            a, scale_a = fp8.quantize(x, ALL_RECIPES[self.recipe][0])
+            b, scale_b = _cast_weight(weight, ALL_RECIPES[self.recipe][1])
             copies.append(Operands(a, b.t(), scale_a, scale_b.t()))
         return copies
+
+
+def _cast_weight(weight: Tensor, block: fp8.Block) -> tuple[Tensor, Tensor]:
+    if block != (32, 32):
+        return fp8.quantize(weight, block)
+    q, scale = fp8.quantize(weight, (1, 32))  # it has no such block, and one row's scales do as well
+    return q, scale[::32].contiguous()
 
 
 def chosen_weights(
@@ -94,11 +104,11 @@ def dequantize(q: Tensor, scale: Tensor, block: fp8.Block) -> Tensor:
 
 def weight_of(operands: Operands, recipe: str) -> Tensor:
     """b with its scales, in float64."""
-    return dequantize(operands.b.t(), operands.scale_b.t(), RECIPES[recipe][1]).t()
+    return dequantize(operands.b.t(), operands.scale_b.t(), ALL_RECIPES[recipe][1]).t()
 
 
 def exact(operands: Operands, recipe: str) -> Tensor:
-    return dequantize(operands.a, operands.scale_a, RECIPES[recipe][0]) @ weight_of(operands, recipe)
+    return dequantize(operands.a, operands.scale_a, ALL_RECIPES[recipe][0]) @ weight_of(operands, recipe)
 
 
 def error(got: Tensor, expected: Tensor) -> float:
