@@ -31,7 +31,7 @@ void check_grid(const auto& tiling, const Problem& problem, int sms, int largest
 }
 
 TEST(Fp8Plan, EveryGridCoversTheProductAndFitsItsSms) {
-  constexpr int64_t kMost = SENNIT_FP8_MAX_SIZE;
+  static constexpr int64_t kMost = SENNIT_FP8_MAX_SIZE;
   for_each_tiling([](const auto& tiling) {
     for (const int sms : {2, 8, 16, 78, 116, 132}) {
       for (const int64_t m : {1L, 17L, 129L, 4096L, kMost}) {
