@@ -154,6 +154,33 @@ SENNIT_API sennit_status sennit_fp8_linear(const sennit_fp8_linear_args* args);
 /* The workspace that the call needs. It checks x, weight and scale, and looks at no other field. */
 SENNIT_API sennit_status sennit_fp8_linear_workspace_size(const sennit_fp8_linear_args* args, size_t* bytes);
 
+/* For each group g, the rows from offsets[g - 1], or 0, up to offsets[g]:
+ *
+ *   out = (a scale_a) . (b[g] scale_b[g])
+ *
+ * Later rows of a are not read, and those of out are zero. A row's bits depend on no other row.
+ *
+ * The offsets must not fall, and lie from 0 to M. The CPU refuses others. The host never reads a GPU's, so
+ * there they give an out that is all NaN.
+ *
+ * K is a multiple of 16. On a GPU a, b, their strides and out are aligned to 16 bytes. The scales are fp32 or
+ * e8m0, with any strides that are not negative. Quotients round up. */
+typedef struct sennit_fp8_grouped_mm_args {
+  size_t struct_size;
+  void* stream; /* see sennit_cpu_stream */
+
+  const DLTensor* a;       /* [M, K] e4m3, with strides [at least K, 1] */
+  const DLTensor* b;       /* [G, K, N] e4m3, with strides [any, 1, at least K] */
+  const DLTensor* scale_a; /* one value, [M], [M, 1], [M, K / 128] or [M, K / 32] */
+  /* One value, [G], [G, N], [G, 1, N], [G, K / 128, N / 128], [G, K / 32, N / 32] or [G, K / 32, N]. */
+  const DLTensor* scale_b;
+  const DLTensor* offsets; /* [G] int32 */
+
+  const DLTensor* out; /* [M, N] bf16, fp16 or fp32 */
+} sennit_fp8_grouped_mm_args;
+
+SENNIT_API sennit_status sennit_fp8_grouped_mm(const sennit_fp8_grouped_mm_args* args);
+
 #ifdef __cplusplus
 }
 #endif

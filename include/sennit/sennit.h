@@ -7,6 +7,7 @@
 #include <sennit/fp8.h>
 #include <sennit/mhc.h>
 #include <sennit/mhc_backward.h>
+#include <sennit/moe.h>
 #include <sennit/pack.h>
 #include <sennit/partition.h>
 

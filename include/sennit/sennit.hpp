@@ -34,6 +34,8 @@ inline constexpr DLDataType kE4m3Fnuz{kDLFloat8_e4m3fnuz, 8, 1};
 inline constexpr DLDataType kE5m2Fnuz{kDLFloat8_e5m2fnuz, 8, 1};
 inline constexpr DLDataType kE8m0{kDLFloat8_e8m0fnu, 8, 1};
 inline constexpr DLDataType kInt32{kDLInt, 32, 1};
+inline constexpr DLDataType kInt64{kDLInt, 64, 1};
+inline constexpr DLDataType kUint8{kDLUInt, 8, 1};
 
 // A DLTensor that owns its shape and strides, but not its data. No strides means contiguous.
 class TensorView {
@@ -186,6 +188,10 @@ struct ScaledMmListArgs : sennit_fp8_scaled_mm_list_args {
   }
 };
 
+struct GroupedMmArgs : sennit_fp8_grouped_mm_args {
+  GroupedMmArgs() : sennit_fp8_grouped_mm_args{} { struct_size = sizeof(sennit_fp8_grouped_mm_args); }
+};
+
 inline DLDataType e4m3_of(DLDevice device) {
   DLDataType type{};
   check(sennit_fp8_e4m3_type(device, &type));
@@ -196,6 +202,7 @@ inline void quantize(const QuantizeArgs& args) { check(sennit_fp8_quantize(&args
 inline void scaled_mm(const ScaledMmArgs& args) { check(sennit_fp8_scaled_mm(&args)); }
 inline void scaled_mm_list(const ScaledMmListArgs& args) { check(sennit_fp8_scaled_mm_list(&args)); }
 inline void linear(const LinearArgs& args) { check(sennit_fp8_linear(&args)); }
+inline void grouped_mm(const GroupedMmArgs& args) { check(sennit_fp8_grouped_mm(&args)); }
 
 inline size_t workspace_size(const LinearArgs& args) {
   size_t bytes = 0;
@@ -210,4 +217,25 @@ inline size_t workspace_size(const QuantizeArgs& args) {
 }
 
 }  // namespace fp8
+
+namespace moe {
+
+struct RouteArgs : sennit_moe_route_args {
+  RouteArgs() : sennit_moe_route_args{} { struct_size = sizeof(sennit_moe_route_args); }
+};
+
+struct ExpertsArgs : sennit_moe_experts_args {
+  ExpertsArgs() : sennit_moe_experts_args{} { struct_size = sizeof(sennit_moe_experts_args); }
+};
+
+inline void route(const RouteArgs& args) { check(sennit_moe_route(&args)); }
+inline void experts(const ExpertsArgs& args) { check(sennit_moe_experts(&args)); }
+
+inline size_t workspace_size(const ExpertsArgs& args) {
+  size_t bytes = 0;
+  check(sennit_moe_experts_workspace_size(&args, &bytes));
+  return bytes;
+}
+
+}  // namespace moe
 }  // namespace sennit

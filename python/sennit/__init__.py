@@ -12,11 +12,23 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-    from sennit import aoti, comm, compat, fp8, integrations, mhc, nn, partition
+    from sennit import aoti, comm, compat, fp8, integrations, mhc, moe, nn, partition
 
     __version__: str
 
-__all__ = ["__version__", "aoti", "check", "comm", "compat", "fp8", "integrations", "mhc", "nn", "partition"]
+__all__ = [
+    "__version__",
+    "aoti",
+    "check",
+    "comm",
+    "compat",
+    "fp8",
+    "integrations",
+    "mhc",
+    "moe",
+    "nn",
+    "partition",
+]
 
 _SUBMODULES = (
     "aoti",
@@ -26,6 +38,7 @@ _SUBMODULES = (
     "fp8",
     "integrations",
     "mhc",
+    "moe",
     "nn",
     "pack",
     "partition",

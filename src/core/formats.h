@@ -64,6 +64,19 @@ using E5m2 = NarrowFloat<uint8_t, 5, 2, 0x7B, true, true>;
 using E4m3Fnuz = NarrowFloat<uint8_t, 4, 3, 0x7F, false, true>;
 using E5m2Fnuz = NarrowFloat<uint8_t, 5, 2, 0x7F, false, true>;
 
+// Of the low four bits.
+inline float e2m1_value(unsigned bits) {
+  static constexpr float kValues[]{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  return kValues[bits % 16];
+}
+
+// An element of an array of bf16, fp16 or fp32.
+inline float read_wide(const void* array, Type type, int64_t i) {
+  if (type == Type::kBFloat16) return static_cast<float>(static_cast<const BFloat16*>(array)[i]);
+  if (type == Type::kFloat16) return static_cast<float>(static_cast<const Float16*>(array)[i]);
+  return static_cast<const float*>(array)[i];
+}
+
 template <class T>
 concept Fp8 = sizeof(T) == 1;
 

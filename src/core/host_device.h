@@ -43,7 +43,9 @@ enum class Type : int32_t {
   kE8m0,
   kInt32,
   kE4m3Fnuz,
-  kE5m2Fnuz
+  kE5m2Fnuz,
+  kInt64,
+  kE2m1Pair  // two values of MXFP4 in a uint8, the first in its low half
 };
 
 }  // namespace sennit

@@ -16,15 +16,17 @@ struct TypeInfo {
 };
 
 // In the order of Type.
-constexpr std::array<TypeInfo, 9> kTypes{{{kBFloat16, "bfloat16"},
-                                          {kFloat16, "float16"},
-                                          {kFloat32, "float32"},
-                                          {kE4m3, "float8_e4m3fn"},
-                                          {kE5m2, "float8_e5m2"},
-                                          {kE8m0, "float8_e8m0fnu"},
-                                          {kInt32, "int32"},
-                                          {kE4m3Fnuz, "float8_e4m3fnuz"},
-                                          {kE5m2Fnuz, "float8_e5m2fnuz"}}};
+constexpr std::array<TypeInfo, 11> kTypes{{{kBFloat16, "bfloat16"},
+                                           {kFloat16, "float16"},
+                                           {kFloat32, "float32"},
+                                           {kE4m3, "float8_e4m3fn"},
+                                           {kE5m2, "float8_e5m2"},
+                                           {kE8m0, "float8_e8m0fnu"},
+                                           {kInt32, "int32"},
+                                           {kE4m3Fnuz, "float8_e4m3fnuz"},
+                                           {kE5m2Fnuz, "float8_e5m2fnuz"},
+                                           {kInt64, "int64"},
+                                           {kUint8, "uint8"}}};
 
 // No address space is this large, so sums and products of checked sizes cannot overflow.
 constexpr int64_t kMaxElements = int64_t{1} << 56;

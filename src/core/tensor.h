@@ -17,6 +17,9 @@ namespace sennit {
 
 inline constexpr int kMaxRank = 32;
 
+inline constexpr std::initializer_list<Type> kWideTypes{Type::kBFloat16, Type::kFloat16, Type::kFloat32};
+inline constexpr std::initializer_list<Type> kIdTypes{Type::kInt32, Type::kInt64};
+
 const char* type_name(Type type);
 std::string dlpack_type_name(DLDataType type);
 int type_bytes(Type type);

@@ -70,6 +70,21 @@ SENNIT_DEVICE uint32_t pack_fp8(Type type, float low, float high) {
   return type == kE4m3 ? pack_fp8<kE4m3>(low, high) : pack_fp8<kE5m2>(low, high);
 }
 
+// Eight e2m1 values, the first in the lowest bits. Each is exact in e4m3.
+SENNIT_DEVICE uint2 e2m1_to_e4m3(uint32_t codes) {
+  constexpr bool kFnuz = is_fnuz(kE4m3);                       // whose bias is one more
+  constexpr uint32_t kLow = kFnuz ? 0x44403800 : 0x3C383000;   // 1.5, 1, 0.5 and 0
+  constexpr uint32_t kHigh = kFnuz ? 0x54504C48 : 0x4C484440;  // 6, 4, 3 and 2
+  const uint32_t magnitudes = codes & 0x77777777U;
+  // There -0 would be NaN, so only a magnitude that carries keeps its sign.
+  const uint32_t signs = (kFnuz ? codes & (magnitudes + 0x77777777U) : codes) >> 3U & 0x11111111U;
+  const auto four = [&](uint32_t shift) {
+    return permute_bytes(kLow, kHigh, magnitudes >> shift & 0xFFFFU) |
+           permute_bytes(0x8000, 0, signs >> shift & 0xFFFFU);
+  };
+  return {four(0), four(16)};
+}
+
 // Eight values of 16 bits.
 template <class T = bf16>
 SENNIT_DEVICE uint2 scale_to_e4m3(const Words& words, float factor) {

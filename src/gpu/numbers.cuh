@@ -96,6 +96,13 @@ SENNIT_DEVICE float value_at(const Words& words, int i) {
     return i % 2 == 0 ? low_fp16(words[i / 2]) : high_fp16(words[i / 2]);
 }
 
+// An element of an array of bf16, fp16 or fp32.
+SENNIT_DEVICE float read_wide(const void* array, Type type, int64_t i) {
+  if (type == Type::kBFloat16) return static_cast<const bf16*>(array)[i];
+  if (type == Type::kFloat16) return static_cast<const fp16*>(array)[i];
+  return static_cast<const float*>(array)[i];
+}
+
 // Of 16 bytes of T, skipping NaNs.
 template <class T = bf16>
 SENNIT_DEVICE float largest_magnitude(const Words& words) {

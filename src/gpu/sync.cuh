@@ -32,6 +32,7 @@ SENNIT_DEVICE void count_and_release(uint32_t& counter) {
 }
 
 SENNIT_DEVICE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
+SENNIT_DEVICE void release_fence() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
 
 // At the usual 100 MHz. The host scales a timeout for a card whose clock differs.
 SENNIT_DEVICE uint64_t nanoseconds() { return __builtin_readsteadycounter() * 10; }
@@ -74,6 +75,9 @@ SENNIT_DEVICE void raise_to(uint32_t& word, uint32_t value) { atomicMax(&word, v
 SENNIT_DEVICE void count_and_release(uint32_t& counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(&counter) : "memory");
 }
+
+// Makes the atomics that follow release what count_and_release would.
+SENNIT_DEVICE void release_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // Makes the reads that `poll` has done acquire, with no second trip to L2.
 SENNIT_DEVICE void acquire_fence() {

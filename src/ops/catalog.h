@@ -86,6 +86,13 @@ class CatalogOp final : public Listing {
     return {kernel, &launches_->at(index)};
   }
 
+  // All of a call that has one kernel and a GpuCall.
+  void run(const pack::Shape& shape, device::Device& gpu, void* stream, const auto& params) const {
+    gpu.check();
+    const int sm_count = gpu.sm_count(stream);
+    choose(shape, gpu, sm_count).launch({gpu, stream, sm_count, params});
+  }
+
  private:
   pack::OpSpec describe() const override {
     Description<Call> description = describe_();

@@ -9,7 +9,8 @@ from torch.nn.functional import ScalingType, scaled_mm
 from fp8.cases import E4M3, E5M2
 from mhc.cases import DISTINCT_NUMBERS, OPS, PER_TOKEN, Case, Result, make_case
 from mhc.reference import Numbers
-from sennit import aoti, fp8, mhc
+from moe.cases import random_layers
+from sennit import aoti, fp8, mhc, moe
 from sennit.mhc import _ops as mhc_ops
 
 HIDDEN, FEATURES = 1024, 256
@@ -109,6 +110,9 @@ class EveryCall(torch.nn.Module):
         buffers["bias"] = torch.randn(FEATURES, dtype=torch.bfloat16)
         for recipe, (_, block) in BLOCKS.items():
             buffers[f"b_{recipe}"], buffers[f"scale_b_{recipe}"] = fp8.quantize(weight, block)
+        buffers["offsets"] = torch.tensor([0, 1], dtype=torch.int32)
+        self.routed = random_layers("mxfp4", 3, HIDDEN, 32).prepare(device)
+        self.shared = random_layers("128x128-fp32", 1, HIDDEN, 64).prepare(device)
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor.to(device))
 
@@ -183,6 +187,24 @@ class EveryCall(torch.nn.Module):
             fp8.linear((block["a"], block["scale_a"]), *held, out=out),
         )
 
+    def mixture(self, x, block):
+        logits = x[:, :4]
+        ids, shares = moe.route(logits, self.bias[:4], top_k=2, scoring="sigmoid", scaling=1.5)
+        given = moe.route(logits, top_k=2, normalize=False, ids=ids, out=(blank(ids), blank(shares)))
+        pair, options = (block["a"], block["scale_a"]), {"swiglu_limit": 0.5, "shared": self.shared}
+        return (
+            *(ids, shares, *given),
+            moe.experts(x, self.routed, ids, shares),
+            moe.experts(pair, self.routed, ids, shares, first_expert=1, **options, out=blank(x)),
+        )
+
+    def grouped_products(self, x, row):
+        b, scale_b = (row[name].unflatten(1, (2, -1)).transpose(0, 1) for name in ("b", "scale_b"))
+        operands = row["a"], b, row["scale_a"], scale_b, self.offsets
+        return fp8.grouped_mm(*operands), fp8.grouped_mm(
+            *operands, out=x.new_empty(x.shape[0], FEATURES // 2)
+        )
+
     def groups(self, case):
         for name, result in self.boundaries(case):
             yield name, result._replace(residual=None) if name.startswith("pre,") else result
@@ -198,6 +220,8 @@ class EveryCall(torch.nn.Module):
         for name in LISTS:
             yield f"list, {name}", fp8.scaled_mm_list(**self.list_arguments(operands["block"], name))
         yield "linear", self.linear_layers(case.x, operands["block"])
+        yield "mixture", self.mixture(case.x, operands["block"])
+        yield "grouped", self.grouped_products(case.x, operands["row"])
         yield "routed", self.routed_products(operands)
 
     def forward(self, x, residual, post_mix, comb_mix, pre_mix) -> dict[str, Tensor]:

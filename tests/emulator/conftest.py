@@ -12,7 +12,9 @@ from sennit._runtime import native
 from . import build, runner
 from .card import Card
 
-pytest.register_assert_rewrite("mhc.checks", "mhc.gradients", "fp8.cases", "comm.reference")
+pytest.register_assert_rewrite(
+    "mhc.checks", "mhc.gradients", "fp8.cases", "fp8.groups", "moe.checks", "comm.reference"
+)
 
 
 def pytest_configure():

@@ -63,7 +63,7 @@ class Result(NamedTuple):
 
 
 def bits(tensor):
-    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
 @dataclass(frozen=True)

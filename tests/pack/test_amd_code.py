@@ -18,9 +18,10 @@ SHIPPED = native.PREFIX / "share/sennit/pack"
 OPS = {op["name"]: op["kernels"] for op in pack.describe()["ops"]}
 TARGETS = ("gfx942", "gfx950", "gfx1250")
 
-MULTIPLYING_OPS = ("mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.head", "comm.post_pre", "fp8.scaled_mm")
-# These read a few words a token or a rank.
-SLIGHT_OPS = ("comm.agree", "comm.skip", "comm.spoil", "comm.probe", "mhc_backward.totals")
+FP8_PRODUCTS = ("fp8.scaled_mm", "fp8.grouped_mm", "moe.gate_up", "moe.down")
+MULTIPLYING_OPS = ("mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.head", "comm.post_pre", *FP8_PRODUCTS)
+# These read a few words a token or a rank, or a logit for each expert.
+SLIGHT_OPS = ("comm.agree", "comm.skip", "comm.spoil", "comm.probe", "mhc_backward.totals", "moe.route")
 # A pushed packet is two 64-bit atomics, since AMD's memory model promises no wider one.
 PUSHES = {name for kernels in OPS.values() for name in kernels if "_push" in name}
 
@@ -99,7 +100,7 @@ def test_projections_and_products_use_the_matrix_unit(target):
     assert [
         name for name, kernel in kernels_of(target, MULTIPLYING_OPS).items() if not kernel.multiplies()
     ] == []
-    assert all(kernel.multiplies("fp8|f8f6f4") for kernel in kernels_of(target, ["fp8.scaled_mm"]).values())
+    assert all(kernel.multiplies("fp8|f8f6f4") for kernel in kernels_of(target, FP8_PRODUCTS).values())
 
 
 @each_target

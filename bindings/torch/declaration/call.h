@@ -77,6 +77,17 @@ inline Dims shape_of(const DLTensor& view) { return {view.shape, static_cast<siz
 
 inline Dims strides_of(const DLTensor& view) { return {view.strides, static_cast<size_t>(view.ndim)}; }
 
+// As C takes one.
+inline const int32_t* flag(bool is_set) {
+  static constexpr std::array<int32_t, 2> kValues{0, 1};
+  return &kValues.at(is_set ? 1 : 0);
+}
+
+// A layer's result has the type of its x, unless that comes cast.
+inline DLDataType layer_type(const DLTensor& x, const DLTensor* x_scale) {
+  return x_scale != nullptr || x.dtype.bits == 8 ? kBFloat16 : x.dtype;
+}
+
 inline bool same_type(DLDataType a, DLDataType b) { return a.code == b.code && a.bits == b.bits; }
 
 }  // namespace sennit::binding

@@ -48,7 +48,7 @@ class Layout {
 };
 
 inline Output workspace_of(size_t bytes) {
-  return {.type = {kDLUInt, 8, 1}, .shape = {{}, {static_cast<int64_t>(bytes)}}};
+  return {.type = kUint8, .shape = {{}, {static_cast<int64_t>(bytes)}}};
 }
 
 }  // namespace sennit::binding

@@ -1,5 +1,6 @@
-// The FP8 GEMM: alone, as a list that shares `a`, and as a linear layer.
+// The FP8 GEMM: alone, as a list that shares `a`, as a linear layer, and in groups.
 #include "declaration/declaration.h"
+#include "ops/grouped/shapes.h"
 #include "ops/linear/shapes.h"
 
 namespace sennit::binding {
@@ -14,8 +15,6 @@ void complete_scales(Context& context, const DLTensor& a, const DLTensor& b, con
   if (blocks && gemm::varies_along_k(*blocks)) (scale_a == nullptr ? scale_a : scale_b) = context.one();
 }
 
-constexpr int32_t kOn = 1;
-
 template <class Args>
 struct GemmCall : Call, Args {
   int64_t flags = 0;
@@ -28,8 +27,8 @@ struct GemmCall : Call, Args {
            "flags: expected a sum of 1 for fast accumulation and 2 for batch invariance, got {}", flags);
     }
     this->stream = context.stream();
-    this->use_fast_accum = (flags & kFastAccum) != 0 ? &kOn : nullptr;
-    this->batch_invariant = (flags & kBatchInvariant) != 0 ? &kOn : nullptr;
+    this->use_fast_accum = flag((flags & kFastAccum) != 0);
+    this->batch_invariant = flag((flags & kBatchInvariant) != 0);
   }
 };
 
@@ -74,18 +73,29 @@ struct Linear final : Call, fp8::LinearArgs {
   bool is_invariant = false;
 
   void make_outputs(Outputs& outputs) override {
-    const bool is_pair = x_scale != nullptr || x->dtype.bits == 8;
-    outputs.make(out, {out_dtype.value_or(is_pair ? kBFloat16 : x->dtype),
+    outputs.make(out, {out_dtype.value_or(layer_type(*x, x_scale)),
                        linear::Shapes(outputs.sizes("x", x), outputs.sizes("weight", weight)).result()});
   }
 
   void prepare(Context& context) override {
     stream = context.stream();
-    batch_invariant = is_invariant ? &kOn : nullptr;
+    batch_invariant = flag(is_invariant);
     context.attach_workspace(*this, fp8::workspace_size(*this));
   }
 
   sennit_status run() override { return sennit_fp8_linear(this); }
+};
+
+struct Grouped final : Call, fp8::GroupedMmArgs {
+  ScalarType out_dtype;
+
+  void make_outputs(Outputs& outputs) override {
+    outputs.make(out, {out_dtype.value_or(kBFloat16),
+                       grouped::result_shape(outputs.sizes("a", a), outputs.sizes("b", b))});
+  }
+
+  void prepare(Context& context) override { stream = context.stream(); }
+  sennit_status run() override { return sennit_fp8_grouped_mm(this); }
 };
 
 template <class Struct>
@@ -122,6 +132,15 @@ SENNIT_DECLARES void declare_gemm() {
   layer.selector("out_dtype", layer.call.out_dtype);
   layer.input("batch_invariant", layer.call.is_invariant);
   layer.output("out", layer.call.out);
+
+  Declare<Grouped> groups("sennit_fp8_grouped_mm");
+  groups.input("a", groups.call.a, Form::kRows);
+  groups.input("b", groups.call.b, Form::kColumns);
+  groups.input("scale_a", groups.call.scale_a, Form::kStrided);
+  groups.input("scale_b", groups.call.scale_b, Form::kStrided);
+  groups.input("offsets", groups.call.offsets, Form::kElements);
+  groups.selector("out_dtype", groups.call.out_dtype);
+  groups.output("out", groups.call.out);
 }
 
 }  // namespace

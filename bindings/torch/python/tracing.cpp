@@ -84,7 +84,7 @@ class TracedCall final : Outputs {
 
  private:
   // The types that declarations name. Any other is only passed on, under a code that DLPack does not have.
-  static constexpr std::array kNamed{kFloat32, kBFloat16, kE8m0, kE4m3};
+  static constexpr std::array kNamed{kFloat32, kBFloat16, kE8m0, kE4m3, kInt32};
   static constexpr size_t kOtherTypes = 128;
 
   DLDataType code_of(Ref type) {

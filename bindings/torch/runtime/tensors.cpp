@@ -16,7 +16,7 @@ struct TypePair {
   DLDataType dlpack;
 };
 
-// The types past kInt32 are here for all_gather, and so that an error can name them.
+// The types from float64 on are also here for all_gather, and so that an error can name them.
 const auto& types() {
   static const auto pairs = std::to_array<TypePair>({{aoti_torch_dtype_float32(), kFloat32},
                                                      {aoti_torch_dtype_bfloat16(), kBFloat16},
@@ -28,10 +28,10 @@ const auto& types() {
                                                      {torch_dtype_float8_e8m0fnu(), kE8m0},
                                                      {aoti_torch_dtype_int32(), kInt32},
                                                      {aoti_torch_dtype_float64(), {kDLFloat, 64, 1}},
-                                                     {aoti_torch_dtype_int64(), {kDLInt, 64, 1}},
+                                                     {aoti_torch_dtype_int64(), kInt64},
                                                      {aoti_torch_dtype_int16(), {kDLInt, 16, 1}},
                                                      {aoti_torch_dtype_int8(), {kDLInt, 8, 1}},
-                                                     {aoti_torch_dtype_uint8(), {kDLUInt, 8, 1}},
+                                                     {aoti_torch_dtype_uint8(), kUint8},
                                                      {aoti_torch_dtype_uint16(), {kDLUInt, 16, 1}},
                                                      {aoti_torch_dtype_uint32(), {kDLUInt, 32, 1}},
                                                      {aoti_torch_dtype_uint64(), {kDLUInt, 64, 1}},

@@ -44,6 +44,29 @@ def expect_tensor(name: str, value: object, dtype: torch.dtype | None = None) ->
     return value
 
 
+def expect_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
+    if dtype is not None and dtype not in allowed:
+        raise TypeError(f"{name}: expected {' or '.join(map(str, allowed))}, got {dtype!r}")
+
+
+def expect_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}: expected True or False, got {type(value).__name__}")
+
+
+def expect_pair(name: str, value: object, expected: str) -> tuple[Tensor, Tensor]:
+    if not isinstance(value, (tuple, list)):
+        raise TypeError(f"{name}: expected {expected}, got {type(value).__name__}")
+    if len(value) != 2:
+        raise ValueError(f"{name}: expected {expected}, got {len(value)} entries")
+    return expect_tensor(f"{name}[0]", value[0]), expect_tensor(f"{name}[1]", value[1])
+
+
+def values_and_scale(x: object) -> tuple[object, Tensor | None]:
+    """Of a layer's input, which may come cast."""
+    return expect_pair("x", x, "a tensor or a pair (q, scale)") if isinstance(x, (tuple, list)) else (x, None)
+
+
 def call(op: Op, arguments: Sequence[object], names: Mapping[str, str] | None = None) -> Any:
     """Calls `op`. `names` gives the caller's spelling of arguments, where it is not the schema's."""
     try:

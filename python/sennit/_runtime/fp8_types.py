@@ -4,6 +4,7 @@ import torch
 
 from sennit._runtime import native, torch_private
 
+WIDE = (torch.bfloat16, torch.float16, torch.float32)  # what FP8 is cast from
 OCP = (torch.float8_e4m3fn, torch.float8_e5m2)
 FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 

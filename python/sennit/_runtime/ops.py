@@ -78,7 +78,13 @@ class DeclaredOp:
     def _layouts(self, arguments: dict[str, Any]) -> tuple[Tensor, dict[str, Layout]]:
         """The first tensor, whose device the outputs share, and their layouts."""
         like = next(filter(torch.is_tensor, arguments.values()))
-        types = (torch.float32, torch.bfloat16, torch.float8_e8m0fnu, fp8_types.own(like.device)[0])
+        types = (
+            torch.float32,
+            torch.bfloat16,
+            torch.float8_e8m0fnu,
+            fp8_types.own(like.device)[0],
+            torch.int32,
+        )
         return like, self._describe_outputs(arguments, types)
 
     def _allocate(self, outputs: Sequence[str], **arguments: Any) -> list[Any]:
@@ -135,7 +141,15 @@ def _expect_one_device(tensors: Sequence[tuple[str, Tensor]]) -> None:
 
 def configure_eager() -> None:
     """Hands the binding what it needs of PyTorch. Some of that is private, and a new release may lack it."""
-    types = (torch.float32, torch.bfloat16, torch.float16, torch.uint8, torch.float8_e8m0fnu)
+    types = (
+        torch.float32,
+        torch.bfloat16,
+        torch.float16,
+        torch.uint8,
+        torch.int32,
+        torch.int64,
+        torch.float8_e8m0fnu,
+    )
     try:
         on_cpu, on_gpu = torch_private.strided_allocators()
         _binding.configure_eager(

@@ -120,7 +120,7 @@ def _translate(node: Node, op: str) -> Product:
     for name, operand, scale in (("a", a, scale_a), ("b", b, scale_b)):
         _expect_type(name, operand.dtype, fp8_types.taken(a.device))
         _expect_type(f"scale_{name}", scale.dtype, (torch.float32,))
-    _expect_type("the result", out_dtype, (*fp8_ops.WIDE_TYPES, *fp8_types.taken(a.device)))
+    _expect_type("the result", out_dtype, (*fp8_types.WIDE, *fp8_types.taken(a.device)))
     if not any(named in (None, recipe) for recipe in _fitting_recipes(a, b, scale_a, scale_b)):
         raise _UnservedError(
             f"scales {list(scale_a.shape)} and {list(scale_b.shape)} do not fit Sennit's "

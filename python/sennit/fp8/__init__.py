@@ -16,7 +16,7 @@ from torch import Tensor
 from sennit._runtime import calls, fp8_types
 from sennit.fp8 import _ops
 
-__all__ = ["Block", "ScaleFormat", "e4m3", "linear", "quantize", "scaled_mm", "scaled_mm_list"]
+__all__ = ["Block", "ScaleFormat", "e4m3", "grouped_mm", "linear", "quantize", "scaled_mm", "scaled_mm_list"]
 
 Block = tuple[int, int | None] | None
 ScaleFormat = Literal["f32", "ue8m0"]
@@ -54,9 +54,9 @@ def linear(
         out: the tensor to fill, which may not overlap another argument.
         batch_invariant: as for `scaled_mm`.
     """
-    _check_dtype("out_dtype", out_dtype, _ops.WIDE_TYPES)
-    _check_flag("batch_invariant", batch_invariant)
-    inputs = (*_values_and_scale(x), weight, scale, bias)
+    calls.expect_dtype("out_dtype", out_dtype, fp8_types.WIDE)
+    calls.expect_flag("batch_invariant", batch_invariant)
+    inputs = (*calls.values_and_scale(x), weight, scale, bias)
     if out is None:
         result: Tensor = _ops.LINEAR((*inputs, out_dtype, batch_invariant))
         return result
@@ -85,7 +85,7 @@ def quantize(
     """
     if scale_format not in ("f32", "ue8m0"):
         raise ValueError(f"scale_format: expected 'f32' or 'ue8m0', got {scale_format!r}")
-    _check_dtype("dtype", dtype, _ops.FP8_TYPES)
+    calls.expect_dtype("dtype", dtype, _ops.FP8_TYPES)
     flags = _ops.UE8M0 if scale_format == "ue8m0" else 0
     q, scale = _ops.QUANTIZE((x, _block_sizes(block), dtype, flags))
     return q, scale
@@ -125,7 +125,7 @@ def scaled_mm(
         batch_invariant: gives a row the same bits whatever M is and wherever it sits. On Hopper that
             costs time where M and N are both small.
     """
-    _check_dtype("out_dtype", out_dtype, _ops.OUT_TYPES)
+    calls.expect_dtype("out_dtype", out_dtype, _ops.OUT_TYPES)
     inputs = (a, b, scale_a, scale_b, bias, scale_result)
     flags = _flags(use_fast_accum, batch_invariant)
     if out is None and amax_out is None:
@@ -163,7 +163,7 @@ def scaled_mm_list(
     result_scales = _optional_tensors("scale_result", scale_result, count)
     dtypes = out_dtype if isinstance(out_dtype, Sequence) else [out_dtype] * count
     for dtype in _expect_list("out_dtype", dtypes, count):
-        _check_dtype("out_dtype", dtype, _ops.OUT_TYPES)
+        calls.expect_dtype("out_dtype", dtype, _ops.OUT_TYPES)
     outs = [_empty_result(a, weight, dtypes[i], f"b[{i}]") for i, weight in enumerate(weights)]
 
     flags = _flags(use_fast_accum, batch_invariant)
@@ -171,12 +171,38 @@ def scaled_mm_list(
     return outs
 
 
-def _values_and_scale(x: object) -> tuple[object, Tensor | None]:
-    if not isinstance(x, (tuple, list)):
-        return x, None
-    if len(x) != 2:
-        raise ValueError(f"x: expected a tensor or a pair (q, scale), got {len(x)} entries")
-    return calls.expect_tensor("x[0]", x[0]), calls.expect_tensor("x[1]", x[1])
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    offsets: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiplies each group's rows of `a` by its own matrix of `b`, as `torch._scaled_grouped_mm` does.
+
+    Rows after the last group are not read, and give zeros. A row's bits depend on no other row.
+
+    Args:
+        a: [M, K] in e4m3, sorted by group, with K a multiple of 16.
+        b: [G, K, N] in e4m3. For weights [G, N, K], `weights.mT` needs no copy.
+        scale_a: fp32 or e8m0: one value, [M], [M, 1], [M, K/128] or [M, K/32], rounded up.
+        scale_b: likewise: one value, [G], [G, N], or G of any shape that `scaled_mm` takes.
+        offsets: [G] in int32, where each group's rows end. If they fall or pass M, the CPU raises, and a GPU
+            gives a result that is all NaN.
+        out_dtype: bf16 by default, or fp16 or fp32.
+        out: the [M, N] tensor to fill, which may not overlap another argument.
+    """
+    calls.expect_dtype("out_dtype", out_dtype, fp8_types.WIDE)
+    inputs = (a, b, scale_a, scale_b, offsets)
+    if out is None:
+        result: Tensor = _ops.GROUPED_MM((*inputs, out_dtype))
+        return result
+    calls.expect_tensor("out", out, out_dtype)
+    _ops.GROUPED_MM.out((*inputs, out))
+    return out
 
 
 def _empty_result(a: Tensor, b: Tensor, dtype: torch.dtype | None, b_name: str = "b") -> Tensor:
@@ -192,19 +218,9 @@ def _block_sizes(block: object) -> list[int] | None:
     raise ValueError(f"block: expected None, (1, None), (1, 32), (1, 128) or (128, 128), got {block!r}")
 
 
-def _check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
-    if dtype is not None and dtype not in allowed:
-        raise TypeError(f"{name}: expected {' or '.join(map(str, allowed))}, got {dtype!r}")
-
-
-def _check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name}: expected True or False, got {type(value).__name__}")
-
-
 def _flags(use_fast_accum: object, batch_invariant: object) -> int:
-    _check_flag("use_fast_accum", use_fast_accum)
-    _check_flag("batch_invariant", batch_invariant)
+    calls.expect_flag("use_fast_accum", use_fast_accum)
+    calls.expect_flag("batch_invariant", batch_invariant)
     fast = _ops.FAST_ACCUM if use_fast_accum else 0
     return fast | (_ops.BATCH_INVARIANT if batch_invariant else 0)
 

@@ -1,7 +1,5 @@
 """The FP8 torch ops."""
 
-import torch
-
 from sennit._runtime import fp8_types
 from sennit._runtime.ops import DECLARED
 
@@ -9,11 +7,11 @@ QUANTIZE = DECLARED["sennit_fp8_quantize"]
 LINEAR = DECLARED["sennit_fp8_linear"]
 SCALED_MM = DECLARED["sennit_fp8_scaled_mm"]
 SCALED_MM_LIST_OUT = DECLARED["sennit_fp8_scaled_mm_list_out"]
+GROUPED_MM = DECLARED["sennit_fp8_grouped_mm"]
 
 UE8M0 = 1  # a bit of the cast's `flags`
 FAST_ACCUM, BATCH_INVARIANT = 1, 2  # bits of the GEMM's `flags`
 ALL = -1  # in a block: the whole dimension
 
 FP8_TYPES = (*fp8_types.OCP, *fp8_types.FNUZ)
-WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
-OUT_TYPES = (*WIDE_TYPES, *FP8_TYPES)
+OUT_TYPES = (*fp8_types.WIDE, *FP8_TYPES)

@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -49,6 +50,10 @@ class Outcome:
 
 def family_of(op: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{op.partition('.')[0].lower()}")
+
+
+def refuse_lone_kernel(op: str) -> NoReturn:
+    raise ValueError(f"{op}: cannot be tuned, because a shape has only one kernel that a row could choose")
 
 
 def tune(call: pack.Call, table: pack.StrPath, *, seconds: float = 0.02) -> Outcome:

@@ -10,7 +10,7 @@ from sennit import fp8, pack
 from sennit._runtime import torch_private
 from sennit.bench import timer
 from sennit.bench.fp8 import problem as fp8_problem
-from sennit.tune import Workload
+from sennit.tune import Workload, refuse_lone_kernel
 
 _BLOCKS: dict[str, fp8.Block] = {
     "tensor": None,
@@ -26,6 +26,7 @@ SHAPES = {
     "n": list(dict.fromkeys(n for n, _ in fp8_problem.WEIGHTS)),
     "k": list(dict.fromkeys(k for _, k in fp8_problem.WEIGHTS)),
     "m": list(fp8_problem.TOKENS),
+    "groups": [32],
     "dtype": ["bf16"],
     "block": list(_BLOCKS),
     "columns": [7168],
@@ -46,6 +47,8 @@ def is_wanted(shape: pack.Shape, given: Collection[str]) -> bool:
 
 
 def prepare(op: str, shape: pack.Shape, device: torch.device) -> Workload:
+    if op == "fp8.grouped_mm":
+        refuse_lone_kernel(op)
     return _cast(shape, device) if op == "fp8.quantize" else _gemm(op, shape, device)
 
 

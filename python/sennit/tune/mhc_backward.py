@@ -3,10 +3,10 @@
 import torch
 
 from sennit import pack
-from sennit.tune import Workload, mhc
+from sennit.tune import Workload, mhc, refuse_lone_kernel
 
 SHAPES = mhc.SHAPES
 
 
 def prepare(op: str, shape: pack.Shape, device: torch.device) -> Workload:
-    raise ValueError(f"{op}: cannot be tuned, because a shape has only one kernel that a row could choose")
+    refuse_lone_kernel(op)

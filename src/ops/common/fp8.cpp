@@ -25,10 +25,17 @@ bool uses_fnuz(DLDevice device) {
 Type expect_own_kind(const Argument& tensor, std::initializer_list<Type> allowed) {
   const Type type = tensor.expect_type(allowed);
   const DLDevice device = tensor.device();
-  if (type_bytes(type) > 1 || bits_as<int32_t>(device.device_type) == kDLCPU) return type;
+  if (type_bytes(type) > 1 || type == Type::kE2m1Pair || bits_as<int32_t>(device.device_type) == kDLCPU)
+    return type;
   if (is_fnuz(type) == uses_fnuz(device)) return type;
   fail(SENNIT_INVALID_TYPE, "{}: expected {}, the kind of FP8 that {} has, got {}", tensor.name(),
        type_name(in_other_kind(type)), device_name(device), type_name(type));
+}
+
+void expect_scale_if_fp8(Type x, const DLTensor* scale) {
+  if ((type_bytes(x) == 1) == (scale != nullptr)) return;
+  fail(SENNIT_INVALID_TYPE, "x: expected FP8 with its scale, or a wider type with none, got {} with {}",
+       type_name(x), scale == nullptr ? "no scale" : "a scale");
 }
 
 void expect_one_value(const Argument& tensor) {
@@ -40,6 +47,8 @@ void expect_one_value(const Argument& tensor) {
 Type expect_fp8(const Argument& tensor) {
   return expect_own_kind(tensor, {Type::kE4m3, Type::kE5m2, Type::kE4m3Fnuz, Type::kE5m2Fnuz});
 }
+
+Type expect_e4m3(const Argument& tensor) { return expect_own_kind(tensor, {Type::kE4m3, Type::kE4m3Fnuz}); }
 
 }  // namespace sennit::fp8
 

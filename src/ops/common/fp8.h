@@ -16,6 +16,10 @@ bool uses_fnuz(DLDevice device);
 Type expect_own_kind(const Argument& tensor, std::initializer_list<Type> allowed);
 
 Type expect_fp8(const Argument& tensor);
+Type expect_e4m3(const Argument& tensor);
+
+// Of an argument named x, which may come cast or not.
+void expect_scale_if_fp8(Type x, const DLTensor* scale);
 
 void expect_one_value(const Argument& tensor);
 

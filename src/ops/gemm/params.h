@@ -51,7 +51,7 @@ struct ProductParams {
   int32_t n;
   int32_t k;
   Type a_type;     // FP8, and on a GPU of its own kind
-  Type b_type;     // likewise
+  Type b_type;     // likewise, or on the CPU pairs of e2m1
   Type bias_type;  // bf16, fp16 or fp32
   Type out_type;   // any of those
   Recipe recipe;

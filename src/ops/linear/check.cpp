@@ -8,8 +8,6 @@
 namespace sennit::linear {
 namespace {
 
-constexpr std::initializer_list<Type> kWideTypes{Type::kBFloat16, Type::kFloat16, Type::kFloat32};
-
 // The workspace holds the bytes of x, and then its scales, in fp32. They lie as TMA can read those of a
 // step: in rows where it has four, and else in columns.
 struct CastLayout {
@@ -38,9 +36,9 @@ class Checker {
         footprint_(x_, false) {
     x_type_ = fp8::expect_own_kind(x_, {Type::kBFloat16, Type::kFloat16, Type::kFloat32, Type::kE4m3,
                                         Type::kE5m2, Type::kE4m3Fnuz, Type::kE5m2Fnuz});
-    p_.b_type = fp8::expect_own_kind(weight_, {Type::kE4m3, Type::kE4m3Fnuz});
+    p_.b_type = fp8::expect_e4m3(weight_);
     scale_.expect_type(gemm::kScaleTypes);
-    weight_block_ = shapes_.weight_block(scale_.shape());
+    weight_block_ = weight_block("scale", scale_.shape(), weight_.shape());
     p_.m = static_cast<int32_t>(shapes_.leading.product().value());
     p_.n = static_cast<int32_t>(shapes_.n.value());
     p_.k = static_cast<int32_t>(shapes_.k.value());
@@ -53,10 +51,7 @@ class Checker {
   }
 
   CheckedLayer check() && {
-    if (is_fp8() != (args_.x_scale != nullptr)) {
-      fail(SENNIT_INVALID_TYPE, "x: expected FP8 with its scale, or a wider type with none, got {} with {}",
-           type_name(x_type_), is_fp8() ? "no scale" : "a scale");
-    }
+    fp8::expect_scale_if_fp8(x_type_, args_.x_scale);
     const void* x = footprint_.read(x_, fp8::kGpuAlignment);
     check_weight();
     const Type format = args_.scale_format != nullptr
@@ -108,7 +103,7 @@ class Checker {
     p_.a = static_cast<const uint8_t*>(q);
     p_.a_type = x_type_;
     p_.format_a.type = scale.expect_type(gemm::kScaleTypes);
-    gemm::set_blocks({shapes_.x_block(scale.shape()), weight_block_}, p_);
+    gemm::set_blocks({x_block(scale.shape(), x_.shape()), weight_block_}, p_);
     const MatrixStrides strides = scale.flat_strides();
     p_.scale_a = {static_cast<const float*>(footprint_.strided(scale, 1, false)), strides.row,
                   strides.column};

@@ -10,6 +10,51 @@ using gemm::ScaleBlock;
 // The block in which x is cast, for a weight with this one.
 inline ScaleBlock cast_block(ScaleBlock of_weight) { return {0, of_weight.depth_log2}; }
 
+inline constexpr std::array kWeightBlocks{gemm::kPerTensor, gemm::kPerLine, gemm::k128x128, gemm::k32x32,
+                                          gemm::k1x32};
+inline constexpr std::array kXBlocks{gemm::kPerTensor, gemm::kPerLine, gemm::k1x128, gemm::k1x32};
+
+// `weight` is [N, K] or [G, N, K].
+inline ScaleBlock weight_block(std::string_view name, Dims scale, Dims weight) {
+  if (gemm::is_one_value(scale)) return gemm::kPerTensor;
+  const Dims batches = weight.first(weight.size() - 2);
+  const int64_t n = weight[batches.size()];
+  const int64_t k = weight.back();
+  if (batches.empty() || batches[0] == scale[0]) {
+    const Dims own = scale.subspan(batches.size());
+    if (own.empty()) return gemm::kPerTensor;
+    if (own.size() == 2) {
+      if (const auto block = gemm::first_fit(kWeightBlocks, {own[0], own[1]}, n, k)) return *block;
+    }
+  }
+  const auto text = [&](gemm::ScaleCounts counts) {
+    return TensorShape(batches, {counts.lines, counts.depth}).text();
+  };
+  fail(SENNIT_INVALID_VALUE, "{}: for a weight of {}, expected {}{}, got shape {}", name,
+       TensorShape(weight).text(), batches.empty() ? "" : fmt::format("[{}], ", batches[0]),
+       gemm::scale_shapes_text(kWeightBlocks, n, k, text), TensorShape(scale).text());
+}
+
+inline ScaleBlock x_block(Dims scale, Dims x) {
+  if (gemm::is_one_value(scale)) return gemm::kPerTensor;
+  const Dims leading = x.first(x.size() - 1);
+  const int64_t rows = Sizes(leading).product().value();
+  if (std::ranges::equal(leading, scale.first(scale.size() - 1))) {
+    if (const auto block = gemm::first_fit(kXBlocks, {rows, scale.back()}, rows, x.back())) return *block;
+  }
+  const auto text = [&](gemm::ScaleCounts counts) { return TensorShape(leading, {counts.depth}).text(); };
+  fail(SENNIT_INVALID_VALUE, "x_scale: for an x of {}, expected {}, got shape {}", TensorShape(x).text(),
+       gemm::scale_shapes_text(kXBlocks, rows, x.back(), text), TensorShape(scale).text());
+}
+
+inline void check_limits(const char* name, Sizes sizes) {
+  for (const Size size : {sizes.first(sizes.rank() - 1).product(), sizes.back()}) {
+    if (!size.is_known_outside(0, SENNIT_FP8_MAX_SIZE)) continue;
+    fail(SENNIT_INVALID_VALUE, "{}: expected at most {} rows and as many columns, got shape {}", name,
+         SENNIT_FP8_MAX_SIZE, TensorShape(sizes).text());
+  }
+}
+
 // They are within the limits, so a wrong input never becomes a vast allocation.
 struct Shapes {
   Sizes leading;  // all but the last of x, so with G
@@ -32,57 +77,8 @@ struct Shapes {
   }
 
   [[nodiscard]] TensorShape result() const { return {leading, {n}}; }
-  [[nodiscard]] TensorShape bias() const { return of_each_batch({n}); }
-
-  // These two need sizes that are known.
-  [[nodiscard]] ScaleBlock weight_block(Dims scale) const {
-    static constexpr std::array kBlocks{gemm::kPerTensor, gemm::kPerLine, gemm::k128x128, gemm::k32x32,
-                                        gemm::k1x32};
-    if (gemm::is_one_value(scale)) return gemm::kPerTensor;
-    if (!is_batched || batches == scale[0]) {
-      const Dims own = scale.subspan(is_batched ? 1 : 0);
-      if (own.empty()) return gemm::kPerTensor;
-      if (own.size() == 2) {
-        if (const auto block = gemm::first_fit(kBlocks, {own[0], own[1]}, n.value(), k.value()))
-          return *block;
-      }
-    }
-    const auto text = [this](gemm::ScaleCounts counts) {
-      return of_each_batch({counts.lines, counts.depth}).text();
-    };
-    fail(SENNIT_INVALID_VALUE, "scale: for a weight of {}, expected {}{}, got shape {}",
-         of_each_batch({n, k}).text(), is_batched ? fmt::format("[{}], ", batches) : "",
-         gemm::scale_shapes_text(kBlocks, n.value(), k.value(), text), TensorShape(scale).text());
-  }
-
-  [[nodiscard]] ScaleBlock x_block(Dims scale) const {
-    static constexpr std::array kBlocks{gemm::kPerTensor, gemm::kPerLine, gemm::k1x128, gemm::k1x32};
-    if (gemm::is_one_value(scale)) return gemm::kPerTensor;
-    const int64_t rows = leading.product().value();
-    bool has_rows = scale.size() == leading.rank() + 1;
-    for (size_t d = 0; has_rows && d < leading.rank(); ++d) has_rows = leading[d] == scale[d];
-    if (has_rows) {
-      if (const auto block = gemm::first_fit(kBlocks, {rows, scale.back()}, rows, k.value())) return *block;
-    }
-    const auto text = [this](gemm::ScaleCounts counts) {
-      return TensorShape(leading, {counts.depth}).text();
-    };
-    fail(SENNIT_INVALID_VALUE, "x_scale: for an x of {}, expected {}, got shape {}",
-         TensorShape(leading, {k}).text(), gemm::scale_shapes_text(kBlocks, rows, k.value(), text),
-         TensorShape(scale).text());
-  }
-
- private:
-  [[nodiscard]] TensorShape of_each_batch(std::initializer_list<Size> sizes) const {
-    return {leading.after(leading.rank() - (is_batched ? 1 : 0)), sizes};
-  }
-
-  static void check_limits(const char* name, Sizes sizes) {
-    for (const Size size : {sizes.first(sizes.rank() - 1).product(), sizes.back()}) {
-      if (!size.is_known_outside(0, SENNIT_FP8_MAX_SIZE)) continue;
-      fail(SENNIT_INVALID_VALUE, "{}: expected at most {} rows and as many columns, got shape {}", name,
-           SENNIT_FP8_MAX_SIZE, TensorShape(sizes).text());
-    }
+  [[nodiscard]] TensorShape bias() const {
+    return {leading.after(leading.rank() - (is_batched ? 1 : 0)), {n}};
   }
 };
 

@@ -19,10 +19,7 @@ void run(const sennit_fp8_quantize_args& args) {
   if (params.scale.data == nullptr) return;  // no scale, so no value either
   if (where.device_type == kDLCPU)
     return run_on_cpu(params, device::CpuStream(args.stream), device::cpu_isa());
-  device::Device& gpu = device::gpu(where);
-  gpu.check();
-  const int sm_count = gpu.sm_count(args.stream);
-  kOp.choose(shape_of(params), gpu, sm_count).launch({gpu, args.stream, sm_count, params});
+  kOp.run(shape_of(params), device::gpu(where), args.stream, params);
 }
 
 }  // namespace

@@ -37,6 +37,12 @@ class Call {
       quantize();
     } else if (op_ == "fp8.scaled_mm") {
       multiply();
+    } else if (op_ == "fp8.grouped_mm") {
+      multiply_groups();
+    } else if (op_ == "moe.route") {
+      route();
+    } else if (op_.starts_with("moe.")) {
+      experts();
     } else if (op_.starts_with("mhc_backward.")) {
       backward();
     } else if (op_ == "comm.probe") {
@@ -143,6 +149,43 @@ class Call {
     const sennit_comm_handle handles[] = {ranks[0].handle(), ranks[1].handle()};
     EXPECT_EQ(sennit_comm_connect(ranks[0].id(), handles), SENNIT_UNSUPPORTED);
     EXPECT_NE(std::strstr(sennit_last_error(), "data does not pass"), nullptr) << sennit_last_error();
+  }
+
+  void multiply_groups() {
+    const int64_t k = size("k");
+    fp8::GroupedMmArgs args;
+    args.stream = stream_;
+    args.a = tensor(e4m3(), {size("m"), k});
+    args.b = tensor(e4m3(), {size("groups"), k, size("n")}, {k * size("n"), 1, k});
+    args.scale_a = args.scale_b = tensor(kFloat32, {});
+    args.offsets = tensor(kInt32, {size("groups")});
+    args.out = tensor(kBFloat16, {size("m"), size("n")});
+    fp8::grouped_mm(args);
+  }
+
+  void route() {
+    moe::RouteArgs args;
+    args.stream = stream_;
+    args.logits = tensor(kFloat32, {size("tokens"), size("experts")});
+    args.top_k = 1;
+    args.ids = tensor(kInt32, {size("tokens"), 1});
+    args.shares = tensor(kFloat32, {size("tokens"), 1});
+    moe::route(args);
+  }
+
+  void experts() {
+    moe::ExpertsArgs args;
+    args.stream = stream_;
+    args.x = tensor(kBFloat16, {size("tokens"), size("hidden")});
+    args.ids = tensor(kInt32, {size("tokens"), 6});
+    args.shares = tensor(kFloat32, {size("tokens"), 6});
+    args.gate_up = tensor(e4m3(), {size("experts"), 2 * size("width"), size("hidden")});
+    args.down = tensor(e4m3(), {size("experts"), size("hidden"), size("width")});
+    args.gate_up_scale = args.down_scale = tensor(kFloat32, {});
+    args.out = like(args.x);
+    args.workspace = address();
+    args.workspace_bytes = moe::workspace_size(args);
+    moe::experts(args);
   }
 
   // Rank 0 calls alone.

@@ -71,6 +71,15 @@ class Relabeller {
 
   void relabel(sennit_fp8_linear_args& a) { each(a.x, a.x_scale, a.weight, a.scale, a.bias, a.out); }
 
+  void relabel(sennit_fp8_grouped_mm_args& a) { each(a.a, a.b, a.scale_a, a.scale_b, a.offsets, a.out); }
+
+  void relabel(sennit_moe_route_args& a) { each(a.logits, a.bias, a.given_ids, a.ids, a.shares); }
+
+  void relabel(sennit_moe_experts_args& a) {
+    each(a.x, a.x_scale, a.ids, a.shares, a.gate_up, a.gate_up_scale, a.down, a.down_scale, a.out);
+    each(a.shared_gate_up, a.shared_gate_up_scale, a.shared_down, a.shared_down_scale);
+  }
+
   void relabel(sennit_comm_args& a) { each(a.x, a.out); }
 
   std::deque<DLTensor> tensors_;
@@ -141,6 +150,9 @@ OP(fp8_quantize, sennit_fp8_quantize_args)
 OP(fp8_scaled_mm, sennit_fp8_scaled_mm_args)
 OP(fp8_scaled_mm_list, sennit_fp8_scaled_mm_list_args)
 OP(fp8_linear, sennit_fp8_linear_args)
+OP(fp8_grouped_mm, sennit_fp8_grouped_mm_args)
+OP(moe_route, sennit_moe_route_args)
+OP(moe_experts, sennit_moe_experts_args)
 COLLECTIVE(all_reduce, sennit_comm_args)
 COLLECTIVE(all_gather, sennit_comm_args)
 COLLECTIVE(reduce_scatter, sennit_comm_args)
@@ -153,6 +165,10 @@ sennit_status sennit_comm_agree(sennit_comm comm, int32_t op, const sennit_comm_
 
 sennit_status sennit_fp8_e4m3_type(DLDevice device, DLDataType* type) {
   return route(__func__, device, type);
+}
+
+sennit_status sennit_moe_experts_workspace_size(const sennit_moe_experts_args* args, size_t* bytes) {
+  return route(__func__, args, bytes);
 }
 
 sennit_status sennit_fp8_quantize_workspace_size(const sennit_fp8_quantize_args* args, size_t* bytes) {

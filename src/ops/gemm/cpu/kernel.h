@@ -62,7 +62,8 @@ class Patch {
   }
 
   void load_column(int column, int start, int depth, Line& line) const {
-    widen(p_.b + batch_ * p_.b_batch_stride + column * p_.b_stride + start, p_.b_type, depth, line.values);
+    const uint8_t* bytes = p_.b + batch_ * p_.b_batch_stride + column * p_.b_stride;
+    widen(bytes + (p_.b_type == Type::kE2m1Pair ? start / 2 : start), p_.b_type, depth, line.values);
     load_scales(p_.scales_of_column(batch_, column), start, depth, line);
   }
 
@@ -79,6 +80,7 @@ class Patch {
       simd::convert<Isa>(reinterpret_cast<const E4m3Fnuz*>(bytes), count, 1.0F, to);
     if (type == Type::kE5m2Fnuz)
       simd::convert<Isa>(reinterpret_cast<const E5m2Fnuz*>(bytes), count, 1.0F, to);
+    for (int i = 0; type == Type::kE2m1Pair && i < count; ++i) to[i] = e2m1_value(bytes[i / 2] >> i % 2 * 4);
     std::fill(to + count, to + round_up(count, kLanes), 0.0F);
   }
 

@@ -1,0 +1,76 @@
+// A mixture of experts: routing, and the experts' layers.
+#include "declaration/declaration.h"
+#include "ops/moe/shapes.h"
+
+namespace sennit::binding {
+namespace {
+
+struct Route final : Call, moe::RouteArgs {
+  bool normalizes = true;
+
+  void make_outputs(Outputs& outputs) override {
+    const TensorShape choices = route::choices_shape(outputs.sizes("logits", logits), top_k);
+    outputs.make(ids, {given_ids != nullptr ? given_ids->dtype : kInt32, choices});
+    outputs.make(shares, {kFloat32, choices});
+  }
+
+  void prepare(Context& context) override {
+    stream = context.stream();
+    normalize = flag(normalizes);
+  }
+
+  sennit_status run() override { return sennit_moe_route(this); }
+};
+
+struct Experts final : Call, moe::ExpertsArgs {
+  ScalarType out_dtype;
+  bool is_invariant = false;
+
+  void make_outputs(Outputs& outputs) override {
+    const TensorShape result = moe::result_shape(outputs.sizes("x", x));
+    outputs.make(out, {out_dtype.value_or(layer_type(*x, x_scale)), result});
+  }
+
+  void prepare(Context& context) override {
+    stream = context.stream();
+    batch_invariant = flag(is_invariant);
+    context.attach_workspace(*this, moe::workspace_size(*this));
+  }
+
+  sennit_status run() override { return sennit_moe_experts(this); }
+};
+
+SENNIT_DECLARES void declare_moe() {
+  Declare<Route> route("sennit_moe_route");
+  route.input("logits", route.call.logits, Form::kElements);
+  route.input("bias", route.call.bias, Form::kElements).optional();
+  route.input("given_ids", route.call.given_ids, Form::kElements).optional();
+  route.input("top_k", route.call.top_k);
+  route.input("scoring", route.call.scoring);
+  route.input("normalize", route.call.normalizes);
+  route.input("scaling", route.call.scaling);
+  route.output("ids", route.call.ids, Form::kElements);
+  route.output("shares", route.call.shares, Form::kElements);
+
+  Declare<Experts> op("sennit_moe_experts");
+  op.input("x", op.call.x);
+  op.input("x_scale", op.call.x_scale, Form::kMatrix).optional();
+  op.input("ids", op.call.ids, Form::kElements);
+  op.input("shares", op.call.shares, Form::kElements);
+  op.input("gate_up", op.call.gate_up, Form::kRows);
+  op.input("gate_up_scale", op.call.gate_up_scale, Form::kStrided);
+  op.input("down", op.call.down, Form::kRows);
+  op.input("down_scale", op.call.down_scale, Form::kStrided);
+  op.input("shared_gate_up", op.call.shared_gate_up, Form::kRows).optional();
+  op.input("shared_gate_up_scale", op.call.shared_gate_up_scale, Form::kStrided).optional();
+  op.input("shared_down", op.call.shared_down, Form::kRows).optional();
+  op.input("shared_down_scale", op.call.shared_down_scale, Form::kStrided).optional();
+  op.input("first_expert", op.call.first_expert);
+  op.input("swiglu_limit", op.call.swiglu_limit).optional();
+  op.input("batch_invariant", op.call.is_invariant);
+  op.selector("out_dtype", op.call.out_dtype);
+  op.output("out", op.call.out);
+}
+
+}  // namespace
+}  // namespace sennit::binding

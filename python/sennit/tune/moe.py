@@ -1,0 +1,14 @@
+"""The launches of the routing and the experts. `sennit explain` takes them, but they leave nothing to tune."""
+
+from typing import NoReturn
+
+import torch
+
+from sennit import pack
+from sennit.tune import refuse_lone_kernel
+
+SHAPES = {"experts": [256], "hidden": [4096], "width": [2048], "tokens": [1, 64, 8192]}
+
+
+def prepare(op: str, shape: pack.Shape, device: torch.device) -> NoReturn:
+    refuse_lone_kernel(op)

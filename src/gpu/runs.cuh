@@ -1,0 +1,61 @@
+// Eight neighbours in an array of bf16, fp16 or fp32, whose type is known only at run time.
+#pragma once
+
+#include "gpu/memory.cuh"
+
+namespace sennit::gpu {
+
+inline constexpr int kRun = 8;
+
+struct Run {
+  float values[kRun];
+};
+
+// In these two `first` is a multiple of 8, and the array is aligned to 16 bytes.
+SENNIT_DEVICE Run load_run(const void* array, Type type, int64_t first) {
+  Run run;
+  if (type == Type::kFloat32) {
+    const float* from = static_cast<const float*>(array) + first;
+    const Words halves[2]{load(from), load(from + 4)};
+    SENNIT_UNROLL
+    for (int i = 0; i < kRun; ++i) run.values[i] = value_at<fp32>(halves[i / 4], i % 4);
+    return run;
+  }
+  const Words words = load(static_cast<const uint16_t*>(array) + first);
+  SENNIT_UNROLL
+  for (int i = 0; i < kRun; ++i)
+    run.values[i] = type == Type::kBFloat16 ? value_at<bf16>(words, i) : value_at<fp16>(words, i);
+  return run;
+}
+
+SENNIT_DEVICE void store_run(void* array, Type type, int64_t first, const Run& run) {
+  const float* v = run.values;
+  if (type == Type::kFloat32) {
+    store(static_cast<float*>(array) + first, Vector<float, 4>{v[0], v[1], v[2], v[3]});
+    store(static_cast<float*>(array) + first + 4, Vector<float, 4>{v[4], v[5], v[6], v[7]});
+    return;
+  }
+  Words words;
+  SENNIT_UNROLL
+  for (int i = 0; i < 4; ++i)
+    words[i] =
+        type == Type::kBFloat16 ? pack_bf16(v[2 * i], v[2 * i + 1]) : pack_fp16(v[2 * i], v[2 * i + 1]);
+  store(static_cast<uint16_t*>(array) + first, words);
+}
+
+// The first `count` of them, anywhere.
+SENNIT_DEVICE void store_part(void* array, Type type, int64_t first, const Run& run, int count) {
+  SENNIT_UNROLL
+  for (int i = 0; i < kRun; ++i) {
+    if (i >= count) break;
+    const float value = run.values[i];
+    if (type == Type::kFloat32) {
+      static_cast<float*>(array)[first + i] = value;
+    } else {
+      static_cast<uint16_t*>(array)[first + i] =
+          type == Type::kBFloat16 ? pack_bf16(value, 0) : pack_fp16(value, 0);
+    }
+  }
+}
+
+}  // namespace sennit::gpu

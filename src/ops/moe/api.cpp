@@ -1,0 +1,45 @@
+// The C entry points: check, choose, launch.
+#include <sennit/moe.h>
+
+#include "core/status.h"
+#include "ops/moe/catalog.h"
+#include "ops/moe/check.h"
+#include "ops/moe/cpu/run.h"
+
+namespace sennit::moe {
+namespace {
+
+// The struct's size when it was first shipped, which is where its last field then ended.
+sennit_moe_experts_args read_args(const sennit_moe_experts_args* given) {
+  return read_struct(given, "args", offsetof(sennit_moe_experts_args, out) + sizeof(void*));
+}
+
+void run_on_gpu(const ExpertsParams& params, device::Device& gpu, void* stream) {
+  gpu.check();
+  const Call call{gpu, stream, gpu.sm_count(stream), params};
+  const auto choose = [&](const CatalogOp<Call>& op) {
+    return op.choose(shape_of(params), gpu, call.sm_count);
+  };
+  for (const Chosen<Call>& kernel : {choose(kSortOp), choose(kGateUpOp), choose(kDownOp)})
+    kernel.launch(call);
+}
+
+void run(const sennit_moe_experts_args& args) {
+  const auto [where, params] = check_experts(args);
+  if (params.tokens == 0) return;
+  if (where.device_type == kDLCPU)
+    return run_on_cpu(params, device::CpuStream(args.stream), device::cpu_isa());
+  run_on_gpu(params, device::gpu(where), args.stream);
+}
+
+}  // namespace
+}  // namespace sennit::moe
+
+sennit_status sennit_moe_experts(const sennit_moe_experts_args* args) {
+  return sennit::guarded([=] { sennit::moe::run(sennit::moe::read_args(args)); });
+}
+
+sennit_status sennit_moe_experts_workspace_size(const sennit_moe_experts_args* args, size_t* bytes) {
+  using namespace sennit;
+  return guarded([=] { required(bytes, "bytes") = moe::workspace_needed(moe::read_args(args)); });
+}

@@ -1,0 +1,79 @@
+// A checked call of the experts, as every back end receives it, and the arithmetic that they share.
+//
+// A token has a slot for each of its ids, and one more for a shared expert. A group is an expert that this
+// rank holds, and the shared one comes last.
+#pragma once
+
+#include "ops/common/ids.h"
+#include "ops/grouped/params.h"
+#include "ops/quantize/params.h"
+
+namespace sennit::moe {
+
+using grouped::Operand;
+
+// Experts of one width and format.
+struct Weights {
+  Operand gate_up;
+  Operand down;
+  int32_t width;
+};
+
+inline constexpr int kSkipped = -1;      // as a group
+inline constexpr int kSumColumns = 256;  // of a token, that share a count of arrivals
+
+struct ExpertsParams {
+  quantize::QuantizeParams cast_x;  // its x is null if the call's is cast already
+  quantize::QuantizeParams cast_h;  // a row for each sorted slot, as wide as the widest expert. It has no x.
+  Operand x;                        // what those two write
+  Operand h;
+  Weights routed;
+  Weights shared;
+  Ids ids;
+  const float* shares;
+  void* out;
+
+  // In the workspace.
+  int32_t* sorted;     // the slots that are not skipped, by group
+  int32_t* ends;       // of each group in `sorted`
+  uint32_t* arrivals;  // [tokens, hidden / kSumColumns]: how many of the token's slots have their result
+  uint16_t* results;   // [slots, hidden] bf16
+
+  int32_t tokens;
+  int32_t hidden;
+  int32_t top_k;
+  int32_t experts;
+  int32_t has_shared;
+  int32_t first_expert;
+  float limit;
+  Type out_type;
+
+  [[nodiscard]] SENNIT_INLINE int groups() const { return experts + has_shared; }
+  [[nodiscard]] SENNIT_INLINE int token_slots() const { return top_k + has_shared; }
+  [[nodiscard]] SENNIT_INLINE int slots() const { return tokens * token_slots(); }
+
+  // `place` is among the token's slots.
+  [[nodiscard]] SENNIT_INLINE int group_at(int token, int place) const {
+    if (place == top_k) return experts;
+    const int64_t id = ids.at(token * top_k + place);
+    return id >= first_expert && id - first_expert < experts ? static_cast<int>(id - first_expert) : kSkipped;
+  }
+
+  [[nodiscard]] SENNIT_INLINE float share_at(int token, int place) const {
+    return place == top_k ? 1 : shares[token * top_k + place];
+  }
+
+  [[nodiscard]] SENNIT_INLINE const Weights& weights_of(int group) const {
+    return group < experts ? routed : shared;
+  }
+  [[nodiscard]] SENNIT_INLINE int index_of(int group) const { return group < experts ? group : 0; }
+};
+
+// The comparisons keep a NaN, which fminf would drop.
+SENNIT_INLINE float swiglu(float gate, float up, float limit) {
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return gate / (1 + __builtin_expf(-gate)) * up;
+}
+
+}  // namespace sennit::moe
