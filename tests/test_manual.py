@@ -64,6 +64,15 @@ def test_the_products():
     assert torch.equal(names["q"], names["y"])
 
 
+def test_the_experts():
+    names = run_examples("docs/moe.md")
+    x, ids = names["x"].float(), names["ids"]
+    gate, up = torch.einsum("th,tkwh->tkw", x, names["gate_up"][ids]).chunk(2, -1)
+    h = torch.nn.functional.silu(gate) * up
+    expected = torch.einsum("tk,tkw,tkhw->th", names["shares"], h, names["down"][ids])
+    assert (names["y"] - expected).norm() < 0.08 * expected.norm()  # five casts to FP8
+
+
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_the_partitions():
     names = run_examples("docs/partition.md")
