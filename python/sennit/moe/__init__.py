@@ -118,7 +118,7 @@ def experts(
         shares: [..., k] in fp32.
         first_expert: the id of the first of `weights`.
         swiglu_limit: above 0. By default nothing is clamped.
-        shared: one more expert, which every token gets with a share of 1. It may have another width and format.
+        shared: one more expert, of any width and format, which every token gets with a share of 1.
         out_dtype: bf16, fp16 or fp32. By default the type of `x`, or bf16 for a pair.
         out: the tensor to fill, which may not overlap another argument.
         batch_invariant: gives a token the same bits in any batch.

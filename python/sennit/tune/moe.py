@@ -1,4 +1,4 @@
-"""The launches of the routing and the experts. `sennit explain` takes them, but they leave nothing to tune."""
+"""The routing's and the experts' launches. `sennit explain` takes them, but there is nothing to tune."""
 
 from typing import NoReturn
 
