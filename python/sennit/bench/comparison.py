@@ -32,6 +32,14 @@ class Comparison(Generic[Inputs, Outputs]):
     def time(self, function: Callable[[Inputs], Outputs], seconds: float = 0.1) -> float:
         return self._stopwatch(function)(seconds)
 
+    def fastest(
+        self, settings: Mapping[str | None, Callable[[Inputs], Outputs]]
+    ) -> tuple[Callable[[Inputs], Outputs], str | None]:
+        best = next(iter(settings))
+        if len(settings) > 1:
+            best = min(settings, key=lambda config: self.time(settings[config], seconds=0))
+        return settings[best], best
+
     def _stopwatch(self, function: Callable[[Inputs], Outputs]) -> Callable[[float], float]:
         return timer.prepare([functools.partial(function, inputs) for inputs in self.copies], self.device)
 

@@ -4,17 +4,23 @@ A peer takes seconds to compile for each shape, on one core.
 """
 
 import contextlib
+import dataclasses
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from sennit.bench import timer
+from sennit.bench.report import Result
+
+CRASHED = Result(failure="it crashed a process that compiled it")
 
 _MOST_PROCESSES = 16  # each holds a CUDA context
 _SECONDS = 300
@@ -44,6 +50,15 @@ def run(module: str, device: torch.device, groups: Sequence[Sequence[str]]) -> l
                 if job := current.read_text():
                     fatal.append(job)
         return fatal
+
+
+def run_peers(module: str, device: torch.device, plan: Iterable[tuple[Any, Sequence[str]]]) -> set[str]:
+    """`run` for problems, which are dataclasses, and each one's peers. Returns the peers that crashed.
+
+    A job is a list in JSON: the peer's name, and then the problem's fields.
+    """
+    groups = [[json.dumps([name, *dataclasses.astuple(each)]) for name in names] for each, names in plan]
+    return {json.loads(job)[0] for job in run(module, device, [group for group in groups if group])}
 
 
 def serve(do: Callable[[torch.device, str], object]) -> None:

@@ -16,9 +16,9 @@ def prepare(data: Data) -> Candidate:
     q, scale = data.cast()
     if data.problem.batches:  # vLLM's attention writes one batch after another
         q = q.transpose(0, 1).contiguous().transpose(0, 1)
-        scale = _in_columns(scale.transpose(0, 1)).transpose(0, 1)
+        scale = in_columns(scale.transpose(0, 1)).transpose(0, 1)
     else:
-        scale = _in_columns(scale)
+        scale = in_columns(scale)
     xs, x_scales, scales = data.copies(q), data.copies(scale), data.copies(data.scale.float())
 
     def call(i: int, pdl: bool) -> Tensor:
@@ -47,7 +47,7 @@ def padded(rows: int) -> int:
     return -(-rows // _TMA_FLOATS) * _TMA_FLOATS
 
 
-def _in_columns(scale: Tensor) -> Tensor:
+def in_columns(scale: Tensor) -> Tensor:
     """Matrices of fp32 with padded columns. From any other layout DeepGEMM would launch a copy."""
     *batch, rows, columns = scale.shape
     transposed = scale.new_zeros(*batch, columns, padded(rows), dtype=torch.float32)

@@ -11,7 +11,7 @@ from torch import Tensor
 from sennit import fp8
 from sennit.bench import timer
 from sennit.bench.comparison import Comparison
-from sennit.bench.fp8.problem import error, tolerance
+from sennit.bench.fp8.problem import CAST_SPREAD, error, tolerance
 from sennit.bench.linear import layouts
 from sennit.bench.linear.peers import Peer
 from sennit.bench.linear.problem import Call, Candidate, Data, Problem
@@ -19,10 +19,6 @@ from sennit.bench.report import SENNIT, Result
 
 _Outputs = tuple[Tensor, Tensor]  # a candidate's, and what it should be
 _Checked = Callable[[int], _Outputs]
-
-# A peer's own cast rounds other values than Sennit's does, so it is held to the answer for x itself.
-# Over a thousand values the errors of two casts differ by up to a fifth.
-_CAST_SPREAD = 1.3
 
 
 class _Entry(NamedTuple):
@@ -50,10 +46,7 @@ def measure(
             before.append(_foreign(candidate.activations))
             foreign[name] = str(candidate.activations[0].dtype)
         calls = {config: _chain([*before, call], expected) for config, call in candidate.settings.items()}
-        best = next(iter(calls))
-        if len(calls) > 1:
-            best = min(calls, key=lambda config: comparison.time(calls[config], seconds=0))
-        return calls[best], best
+        return comparison.fastest(calls)
 
     candidates = {name: functools.partial(prepare, name) for name in entries}
     if after_foreign:
@@ -83,7 +76,7 @@ def _expected(entry: _Entry) -> Tensor:
 
 def _tolerance(entry: _Entry) -> float:
     cast_error = 0 if entry.takes_cast else error(entry.data.exact, _expected(entry))
-    return tolerance(entry.data.exact) + _CAST_SPREAD * cast_error
+    return tolerance(entry.data.exact) + CAST_SPREAD * cast_error
 
 
 def _chain(calls: Sequence[Call], expected: Tensor) -> _Checked:

@@ -3,7 +3,6 @@
 Run as a module, it makes them compile for the jobs on its command line.
 """
 
-import dataclasses
 import importlib.util
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -70,11 +69,10 @@ def serving(problem: Problem, asked: Sequence[str] | None, device: torch.device)
 def precompile(device: torch.device, plan: Mapping[Problem, Sequence[str]]) -> set[str]:
     """Fills the caches of each problem's peers. Returns those that crashed, and so must not be timed."""
     compiling = set(installed(device)) - {EAGER}
-    groups = [
-        [json.dumps([name, *dataclasses.astuple(problem)]) for name in plan[problem] if name in compiling]
-        for problem in sorted(plan, key=lambda problem: problem.m)  # each process gets some of every cost
-    ]
-    return {json.loads(job)[0] for job in workers.run(__name__, device, [each for each in groups if each])}
+    problems = sorted(plan, key=lambda problem: problem.m)  # each process gets some of every cost
+    return workers.run_peers(
+        __name__, device, ((each, [name for name in plan[each] if name in compiling]) for each in problems)
+    )
 
 
 def _compile(device: torch.device, job: str) -> None:

@@ -1,30 +1,27 @@
 """`sennit bench linear`: a model's dense layers, in each layout that checkpoints have."""
 
 import argparse
-import sys
 import time
 from collections.abc import Collection, Sequence
 
 import torch
 
-from sennit.bench import machine, report
+from sennit.bench import machine, parts, workers
 from sennit.bench.fp8 import problem as fp8_problem
 from sennit.bench.linear import layouts, peers, summary
 from sennit.bench.linear.measure import measure
 from sennit.bench.linear.problem import Problem
 from sennit.bench.machine import Machine
-from sennit.bench.report import Report, Result, Row
+from sennit.bench.report import Row
 
 PEERS = tuple(peers.PEERS)
 
 _TOKENS = (1, 16, 64, 512, 4096)
 _CPU_TOKENS = (1, 16, 128)
 
-_CRASHED = Result(failure="it crashed a process that compiled it")
-
 
 def run(args: argparse.Namespace) -> int:
-    """Each layout is a report of its own. They share one JSON file and one plot."""
+    """Each layout is a report of its own."""
     device = machine.choose_device(args.device)
     chosen = {name: layouts.LAYOUTS[name] for name in ([args.layout] if args.layout else layouts.ALL)}
     problems = {name: _problems(args, device, layout) for name, layout in chosen.items()}
@@ -32,27 +29,13 @@ def run(args: argparse.Namespace) -> int:
     start = time.monotonic()
     crashed = peers.precompile(device, plan) if args.precompile else set()
     here = machine.survey(device)
-
-    reports: dict[str, Report] = {}
-    try:
-        for name, layout in chosen.items():
-            for problem in problems[name]:
-                row = _row(problem, here, plan[problem], crashed, args.after_foreign)
-                reports.setdefault(name, Report(layout.title(args.after_foreign), here)).rows.append(row)
-                print(f"{time.monotonic() - start:3.0f} s, {name} {_text(row)}", file=sys.stderr)
-                if args.json:  # after each shape, so that a run cut short keeps what it has measured
-                    report.write_parts(reports, args.json)
-    finally:
-        console = report.console()
-        for results in reports.values():
-            report.show(results, console)
-            console.print()
-        summary.show(list(reports.values()), console)
-    if args.plot:
-        from sennit.bench.plot import draw  # Matplotlib is optional
-
-        draw(list(reports.values()), args.plot)
-    return 0 if all(results.succeeded for results in reports.values()) else 1
+    titles = {name: layout.title(args.after_foreign) for name, layout in chosen.items()}
+    rows = (
+        (name, _row(problem, here, plan[problem], crashed, args.after_foreign))
+        for name, part in problems.items()
+        for problem in part
+    )
+    return parts.run(args, here, titles, rows, summary.show, start)
 
 
 def _problems(args: argparse.Namespace, device: torch.device, layout: layouts.Layout) -> list[Problem]:
@@ -70,14 +53,6 @@ def _row(
 ) -> Row:
     sound = [peers.PEERS[name] for name in names if name not in crashed]
     results = measure(problem, torch.device(here.device), sound, after_foreign)
-    results |= {peers.PEERS[name].title: _CRASHED for name in names if name in crashed}
+    results |= {peers.PEERS[name].title: workers.CRASHED for name in names if name in crashed}
     floor = fp8_problem.floor(here, problem.bytes_moved, problem.operations)
     return Row({"M": problem.m, "N": problem.n, "K": problem.k}, floor, results)
-
-
-def _text(row: Row) -> str:
-    times = (
-        f"{name} failed ({result.failure})" if result.failure else f"{name} {result.microseconds:.2f}"
-        for name, result in row.results.items()
-    )
-    return f"{report.shape_text(row.shape)}: {', '.join(times)}"

@@ -6,54 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sennit.bench import vllm_import
 from sennit.bench.linear import deep_gemm
 from sennit.bench.linear.problem import Candidate, Data
-from sennit.bench.mhc.peers import partial_import
-from sennit.bench.mhc.peers.partial_import import Holder
+from sennit.bench.vllm_import import OPS, UTILS
 
 SWAPPED_BELOW = 32  # rows. From here on FlashInfer does not swap its operands, and vLLM does not call it.
 
-_EXTENSION = "vllm._C_stable_libtorch"
-_OPS = "vllm._custom_ops"
-_UTILS = "vllm.model_executor.layers.quantization.utils"
 _KERNELS = "vllm.model_executor.kernels.linear"
 _MODULES = (
-    *(_EXTENSION, _OPS, "vllm.envs", "vllm.scalar_type", "vllm.model_executor.utils"),
-    *(f"vllm.utils.{name}" for name in ("humming", "import_utils")),
-    *(f"{_UTILS}.{name}" for name in ("fp8_utils", "quant_utils")),
-    *(f"{_UTILS}.humming{name}" for name in ("", ".linear", ".schema")),
+    "vllm.utils.import_utils",
     *(f"{_KERNELS}.{name}" for name in ("base", "mxfp8.Mxfp8LinearKernel", "mxfp8.humming")),
 )
-
-
-def _capability() -> int:
-    major, minor = torch.cuda.get_device_capability()
-    return 10 * major + minor
+_SUPPLIED = {"vllm.utils.deep_gemm.get_tma_aligned_size": lambda rows, _: deep_gemm.padded(rows)}
 
 
 def _import(module: str) -> Any:
-    platform = Holder(
-        is_cuda=lambda: True,
-        is_cuda_alike=lambda: True,
-        fp8_dtype=lambda: torch.float8_e4m3fn,
-        import_kernels=lambda: importlib.import_module(_EXTENSION),
-        has_device_capability=lambda least: _capability() >= least,
-        get_device_capability=lambda: Holder(to_int=_capability),
-    )
-    supplied = {
-        "vllm.platforms.current_platform": platform,
-        "vllm.utils.deep_gemm.get_tma_aligned_size": lambda rows, _: deep_gemm.padded(rows),
-        "vllm.utils.platform_utils.num_compute_units": (
-            lambda index: torch.cuda.get_device_properties(index).multi_processor_count
-        ),
-    }
-    partial_import.install("vllm", _MODULES, supplied)
+    vllm_import.install(_MODULES, _SUPPLIED)
     return importlib.import_module(module)
 
 
 def with_deep_gemm(data: Data) -> Candidate:
     """Its first choice for blocks of 128x128: a cast with scales that are powers of two, then DeepGEMM."""
-    cast = _import(f"{_UTILS}.fp8_utils").per_token_group_quant_fp8
+    cast = _import(f"{UTILS}.fp8_utils").per_token_group_quant_fp8
     xs, scales = data.copies(data.x), data.copies(data.scale.float())
 
     def call(i: int) -> Tensor:
@@ -65,7 +40,7 @@ def with_deep_gemm(data: Data) -> Candidate:
 
 def with_cutlass(data: Data) -> Candidate:
     """Its choice without DeepGEMM: the cast, then its own CUTLASS kernel."""
-    cast, product = _import(f"{_UTILS}.fp8_utils").per_token_group_quant_fp8, _import(_OPS).cutlass_scaled_mm
+    cast, product = _import(f"{UTILS}.fp8_utils").per_token_group_quant_fp8, _import(OPS).cutlass_scaled_mm
     xs, scales = data.copies(data.x), data.copies(data.scale.float())
 
     def call(i: int) -> Tensor:
@@ -93,9 +68,7 @@ def with_humming(data: Data) -> Candidate:
     by_rows = data.scale.view(torch.uint8).repeat_interleave(data.problem.block, 0)[:n]
 
     def load(weight: Tensor) -> Any:
-        layer: Any = torch.nn.Module()
-        layer.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)  # it is repacked in place
-        layer.weight_scale = torch.nn.Parameter(by_rows.clone(), requires_grad=False)
+        layer = vllm_import.module_with({"weight": weight, "weight_scale": by_rows})
         layer.input_size, layer.output_partition_sizes = k, [n]
         layer.params_dtype, layer.has_bias = data.x.dtype, False
         kernel.process_weights_after_loading(layer)
