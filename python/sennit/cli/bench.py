@@ -22,11 +22,13 @@ _SUITES = {
     "mhc-backward": "mhc_backward.suite",
     "fp8": "fp8.suite",
     "linear": "linear.suite",
+    "moe": "moe.suite",
     "comm": "comm.suite",
     "partition": "partition.suite",
     "model": "model.suite",
 }
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "post_pre")
+_MOE_CASES = ("mxfp4-experts", "mxfp4-width", "fp8-experts", "fp8-width", "route")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _HIDDEN_STEP = 128  # the peers' tiles and FP8 groups
 
@@ -84,6 +86,14 @@ def register(subparsers: Any) -> None:
         action="store_false",
         help="start no processes to compile the peers, as when their caches are full",
     )
+    moe = parser.add_argument_group("moe", "It takes --tokens and --no-precompile; eager is PyTorch.")
+    moe.add_argument(
+        "--case",
+        nargs="+",
+        choices=_MOE_CASES,
+        default=_MOE_CASES,
+        help="the weights' format and what the ranks split, or the router; default: all",
+    )
     comm = parser.add_argument_group(
         "comm", "Run it under torchrun, or give --ranks. post_pre takes mhc's too."
     )
@@ -102,10 +112,8 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.saved:
         saved = report.read_json(args.saved, args.peers, {"T": args.tokens, "H": args.hidden})
         status = _present(saved, args.plot)
-        if args.op == "linear":
-            from sennit.bench.linear import summary
-
-            summary.show(saved, report.console())
+        if args.op in ("linear", "moe"):
+            importlib.import_module(f"sennit.bench.{args.op}.summary").show(saved, report.console())
         return status
     suite = importlib.import_module(f"sennit.bench.{_SUITES[args.op]}")
     known = getattr(suite, "PEERS", ())

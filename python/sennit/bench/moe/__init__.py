@@ -1,0 +1,1 @@
+"""`sennit bench moe`."""
