@@ -30,13 +30,14 @@ void check_grid(const auto& tiling, const Problem& problem, int sms, int largest
   ASSERT_TRUE(grid.splits == 1 || grid.clusters == tiles);
 }
 
+constexpr int64_t kLargest = SENNIT_FP8_MAX_SIZE;
+
 TEST(Fp8Plan, EveryGridCoversTheProductAndFitsItsSms) {
-  static constexpr int64_t kMost = SENNIT_FP8_MAX_SIZE;
   for_each_tiling([](const auto& tiling) {
     for (const int sms : {2, 8, 16, 78, 116, 132}) {
-      for (const int64_t m : {1L, 17L, 129L, 4096L, kMost}) {
-        for (const int64_t n : {1L, 200L, 2112L, 5120L, kMost}) {
-          for (const int64_t k : {16L, 3072L, kMost}) {
+      for (const int64_t m : {1L, 17L, 129L, 4096L, kLargest}) {
+        for (const int64_t n : {1L, 200L, 2112L, 5120L, kLargest}) {
+          for (const int64_t k : {16L, 3072L, kLargest}) {
             SCOPED_TRACE(testing::Message() << sms << " SMs, " << m << " x " << n << " x " << k);
             const Problem problem{m, n, k, false, n == 200 ? 3 : 1};
             ASSERT_NO_FATAL_FAILURE(check_grid(tiling, problem, sms, sms < 132 ? 2 : kMaxSplits));
