@@ -56,7 +56,18 @@ def test_on_an_amd_card_it_tests_and_benchmarks_every_op(report):
     assert text.startswith("# Sennit on an AMD GPU")
     assert " -m gpu " in text
     commands = [shlex.split(line)[3:] for line in text.splitlines() if line.startswith("ran -m sennit")]
-    benchmarks = ["mhc", "mhc-cast", "mhc-sweep", "mhc-host", "fp8", "mhc-backward", "comm", "partition"]
+    benchmarks = [
+        "mhc",
+        "mhc-cast",
+        "mhc-sweep",
+        "mhc-host",
+        "fp8",
+        "linear",
+        "moe",
+        "mhc-backward",
+        "comm",
+        "partition",
+    ]
     assert [words[1] for words in commands[2:]] == benchmarks
     for words in commands:
         assert callable(cli._parser().parse_args(words).run)
