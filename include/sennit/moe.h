@@ -13,7 +13,7 @@
 
 #define SENNIT_MOE_MAX_EXPERTS 1024
 #define SENNIT_MOE_MAX_TOP_K 32
-#define SENNIT_MOE_MAX_TOKENS 16777216
+#define SENNIT_MOE_MAX_TOKENS 8388608
 
 #define SENNIT_MOE_SQRT_SOFTPLUS 0
 #define SENNIT_MOE_SIGMOID 1
@@ -60,10 +60,14 @@ SENNIT_API sennit_status sennit_moe_route(const sennit_moe_route_args* args);
  * groups are of 32 where the routed weight that follows is e4m3 with a scale for each 32 of K, and else of
  * 128. The scales are powers of two if that weight's are e8m0.
  *
- * A weight is [E, N, K] in e4m3, with scales as for sennit_fp8_linear, and K a multiple of 16. Or it is
- * MXFP4: [E, N, K / 2] in uint8, with two e2m1 values a byte and the first in the low half, and [E, N, K /
- * 32] in e8m0. Its last stride is 1, and the one before at least a row's bytes. Its scales may have any
- * strides that are not negative. On a GPU x, out, the weights and their strides are aligned to 16 bytes. */
+ * A weight [E, N, K] has strides [any, at least a row, 1], and its scales any that are not negative. It is:
+ *
+ *   e4m3    with K a multiple of 16, and scales as for sennit_fp8_linear. The blocks of gate_up are those of
+ *           one matrix of 2 W rows, so one may span the gate's last rows and the first of up.
+ *   MXFP4   [E, N, K / 2] in uint8, with two e2m1 values a byte and the first in the low half. Its scales are
+ *           [E, N, K / 32] in e8m0.
+ *
+ * On a GPU x, out, the weights and their strides are aligned to 16 bytes. */
 typedef struct sennit_moe_experts_args {
   size_t struct_size;
   void* stream;    /* see sennit_cpu_stream */

@@ -199,6 +199,9 @@ def the_lower_id_wins_a_tie_and_a_nan_wins_all(device, e4m3):
     assert shares[3].isnan().all()
     masked, _ = route_on(device, logits[:1, :4], torch.tensor([-torch.inf, -5, -torch.inf, -3]), top_k=4)
     assert masked.tolist() == [[3, 1, 0, 2]]
+    ids, shares = route_on(device, logits[:1, :3], torch.tensor([0, torch.nan, 0]), top_k=2)
+    assert ids.tolist() == [[1, 0]]
+    assert shares.isnan().all()
 
 
 def given_ids_get_their_shares(device, e4m3):

@@ -8,7 +8,7 @@ from fp8.layers import X_BLOCKS, dequantize
 from sennit import fp8, moe
 
 from . import checks
-from .cases import FORMATS, Layers, Weight, random_case
+from .cases import FORMATS, Layers, Weight, random_case, random_weight
 
 
 @pytest.mark.parametrize("check", checks.OF_EXPERTS, ids=lambda check: check.__name__)
@@ -94,6 +94,19 @@ def test_prepare_changes_nothing_and_takes_little_more_memory(device, name):
     for tensor, copy in zip(given, before, strict=True):
         assert_same_bits(tensor, copy)
     assert_same_bits(case.run(device, weights=weights), case.run(device))
+
+
+def test_a_gate_and_an_up_that_were_cast_apart_join_as_the_manual_says(device):
+    case, form = random_case("1x32-e8m0", 5, width=96), FORMATS["128x128-fp32"]
+    halves = [random_weight((3, 96, 160), form, seed) for seed in (5, 6)]
+    scales = [
+        half.scale.repeat_interleave(128, 1)[:, :96].repeat_interleave(4, 2)[..., :5] for half in halves
+    ]
+    joined = Weight(
+        torch.cat([half.data for half in halves], 1), torch.cat(scales, 1), form._replace(block=(1, 32))
+    )
+    assert torch.equal(joined.values(), torch.cat([half.values() for half in halves], 1))
+    checks.assert_is_right(case.replace(layers=case.layers._replace(gate_up=joined)), device)
 
 
 def test_a_gradient_is_refused():

@@ -26,6 +26,7 @@ _ROUTE_OUT_NAMES = _ROUTE_NAMES | {"ids": "out[0]", "shares": "out[1]"}
 _EXPERTS_NAMES = {"shared_gate_up": "shared"}
 _PACKED_TYPES = (torch.int8, torch.float4_e2m1fn_x2)  # as which checkpoints also hold MXFP4
 _ALIGNMENT = 16
+_NO_SHARED = (None,) * 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,16 +82,18 @@ def prepare(gate_up: Tensor, gate_up_scale: Tensor, down: Tensor, down_scale: Te
     Args:
         gate_up: [E, 2W, H] with the gate's rows first, or one expert's [2W, H]. It is e4m3, or MXFP4 as uint8
             with half the last dimension: two e2m1 values a byte, the first in the low half.
-        gate_up_scale: for e4m3, as `fp8.linear` takes it. For MXFP4, an e8m0 for each 1x32. uint8 counts as
-            e8m0.
+        gate_up_scale: for e4m3, as `fp8.linear` takes it for one matrix of 2W rows. So scales of a gate and
+            an up that were cast apart may be joined only if W is a multiple of their blocks' side. For MXFP4,
+            an e8m0 for each 1x32. uint8 counts as e8m0.
         down: [E, H, W], likewise. H and W are multiples of 16, or in MXFP4 of 32.
         down_scale: likewise.
     """
-    weights = Experts((*_layer("gate_up", gate_up, gate_up_scale), *_layer("down", down, down_scale)))
-    held = weights._tensors[2]
-    x = held.new_empty((0, *held.shape[1:2]), dtype=torch.float32)
-    experts(x, weights, x.new_empty((0, 0), dtype=torch.int32), x.new_empty((0, 0)))  # for its checks
-    return weights
+    held = (*_layer("gate_up", gate_up, gate_up_scale), *_layer("down", down, down_scale))
+    # A call with no tokens makes the checks.
+    x = down.new_empty((0, *held[2].shape[1:2]), dtype=torch.float32)
+    routing = x.new_empty((0, 0), dtype=torch.int32), x.new_empty((0, 0))
+    _EXPERTS((x, None, *routing, *held, *_NO_SHARED, 0, None, False, None), names={"x": "down"})
+    return Experts(held)
 
 
 def experts(
@@ -125,7 +128,7 @@ def experts(
     """
     calls.expect_dtype("out_dtype", out_dtype, fp8_types.WIDE)
     calls.expect_flag("batch_invariant", batch_invariant)
-    held = (*_held("weights", weights), *((None,) * 4 if shared is None else _held("shared", shared)))
+    held = (*_held("weights", weights), *(_NO_SHARED if shared is None else _held("shared", shared)))
     inputs = (*calls.values_and_scale(x), ids, shares, *held, first_expert, swiglu_limit, batch_invariant)
     if out is None:
         result: Tensor = _EXPERTS((*inputs, out_dtype), names=_EXPERTS_NAMES)
@@ -151,6 +154,6 @@ def _layer(name: str, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         weight = weight.view(torch.uint8)
     if scale.dtype == torch.uint8:
         scale = scale.view(torch.float8_e8m0fnu)
-    if not weight.is_contiguous() or weight.data_ptr() % _ALIGNMENT:
+    if not weight.is_contiguous() or weight.storage_offset() % _ALIGNMENT:
         weight = weight.clone(memory_format=torch.contiguous_format)
     return weight, scale

@@ -48,6 +48,9 @@ SENNIT_INLINE float score_of(Scoring scoring, float logit, Softmax softmax) {
   return __builtin_expf(logit - softmax.largest) / softmax.sum;
 }
 
+// The bias has no part in a share, but for a NaN, which would else take every token unnoticed.
+SENNIT_INLINE float unless_nan(float score, float bias) { return bias != bias ? bias : score; }
+
 // Keys sort as the biased scores do, with NaN last. Each is above kNoKey.
 inline constexpr uint32_t kNoKey = 0;
 

@@ -14,6 +14,10 @@ namespace {
 
 constexpr int kScoresPerTask = 1 << 13;  // they take about as long as starting a thread
 
+float bias_of(const RouteParams& p, int expert) {
+  return p.bias != nullptr ? read_wide(p.bias, p.bias_type, expert) : 0;
+}
+
 void score_token(const RouteParams& p, int64_t token, std::span<float> scores) {
   for (int i = 0; i < p.experts; ++i) scores[i] = read_wide(p.logits, p.logit_type, token * p.experts + i);
   Softmax softmax{-INFINITY, 0};
@@ -23,13 +27,13 @@ void score_token(const RouteParams& p, int64_t token, std::span<float> scores) {
     for (const float logit : scores) sum += std::exp(logit - softmax.largest);
     softmax.sum = static_cast<float>(sum);
   }
-  for (float& score : scores) score = score_of(p.scoring, score, softmax);
+  for (int i = 0; i < p.experts; ++i)
+    scores[i] = unless_nan(score_of(p.scoring, scores[i], softmax), bias_of(p, i));
 }
 
 void choose(const RouteParams& p, std::span<const float> scores, std::span<int64_t> ids) {
   std::array<uint32_t, kMostExperts> keys;  // NOLINT(*member-init)
-  for (int i = 0; i < p.experts; ++i)
-    keys[i] = key_of(scores[i] + (p.bias != nullptr ? read_wide(p.bias, p.bias_type, i) : 0));
+  for (int i = 0; i < p.experts; ++i) keys[i] = key_of(scores[i] + bias_of(p, i));
   for (int64_t& id : ids) {
     id = std::max_element(keys.begin(), keys.begin() + p.experts) - keys.begin();
     keys[id] = kNoKey;

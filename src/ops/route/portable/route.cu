@@ -19,13 +19,14 @@ class Token {
     softmax_.sum = gpu::lanes_sum(softmax_.sum);
   }
 
-  SENNIT_DEVICE float score(int expert) const { return score_of(p_.scoring, logit(expert), softmax_); }
+  SENNIT_DEVICE float score(int expert) const {
+    return unless_nan(score_of(p_.scoring, logit(expert), softmax_), bias(expert));
+  }
 
   // Each lane uses only its own keys.
   SENNIT_DEVICE int choose(uint32_t (&keys)[kMostExperts]) const {
     SENNIT_UNROLL_BY(4)
-    for (int i = gpu::lane(); i < p_.experts; i += kLanes)
-      keys[i] = key_of(score(i) + (p_.bias != nullptr ? gpu::read_wide(p_.bias, p_.bias_type, i) : 0));
+    for (int i = gpu::lane(); i < p_.experts; i += kLanes) keys[i] = key_of(score(i) + bias(i));
     int kept = -1;
     for (int place = 0; place < p_.top_k; ++place) {
       uint32_t own_key = kNoKey;
@@ -42,6 +43,10 @@ class Token {
   }
 
  private:
+  SENNIT_DEVICE float bias(int expert) const {
+    return p_.bias != nullptr ? gpu::read_wide(p_.bias, p_.bias_type, expert) : 0;
+  }
+
   SENNIT_DEVICE float logit(int expert) const {
     return gpu::read_wide(p_.logits, p_.logit_type, first_ + expert);
   }
