@@ -43,6 +43,7 @@ Description<Call> describe() {
                       {.name = "rows", .least = 0, .most = SENNIT_FP8_MAX_SIZE, .batch = true}},
        .layout_headers = {"core/host_device.h", "core/strided.h", "ops/quantize/params.h",
                           "ops/quantize/portable/params.h"}}};
+  op.spec.is_main = true;
   for (int64_t type = 0; type < std::ssize(kTypeLabels); ++type) {
     for (const bool hopper : {true, false}) {
       op.add(cast_kernel(type, hopper), std::bind_front(portable::launch, /*pdl=*/hopper));
