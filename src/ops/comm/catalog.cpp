@@ -161,7 +161,7 @@ Description<FusedCall> describe_fused() {
   op.spec.probes.clear();
   add_sm90_fused(op, "comm_post_pre_sm90_one_shot", Algorithm::kPushOneShot, ", on 2 ranks");
   add_sm90_fused(op, "comm_post_pre_sm90_two_shot", Algorithm::kPushTwoShot, "");
-  for (const Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
+  for (const Type type : kWideTypes) {
     op.add(portable_fused(type), launch_portable_fused);
     for (const int64_t hidden : {104, 4096}) {
       for (const int world : {2, kMaxRanks})

@@ -9,7 +9,7 @@ namespace {
 
 Type check_type(Collective collective, const Argument& x, DLDataType type) {
   if (collective != Collective::kAllGather) {
-    return x.expect_type({Type::kBFloat16, Type::kFloat16, Type::kFloat32});
+    return x.expect_type(kWideTypes);
   }
   if (type.lanes != 1 || type.bits == 0 || type.bits % 8 != 0) {
     fail(SENNIT_INVALID_TYPE, "x: expected a type of whole bytes, got {}", dlpack_type_name(type));

@@ -12,6 +12,8 @@ inline constexpr int kGpuAlignment = 16;
 // Whether the device's own kind is `fnuz`. Only an AMD GPU is asked, and so must exist.
 bool uses_fnuz(DLDevice device);
 
+inline Type own_e4m3(DLDevice device) { return uses_fnuz(device) ? Type::kE4m3Fnuz : Type::kE4m3; }
+
 // As Argument::expect_type, and throws SENNIT_INVALID_TYPE on FP8 of a kind that the tensor's GPU lacks.
 Type expect_own_kind(const Argument& tensor, std::initializer_list<Type> allowed);
 

@@ -107,7 +107,7 @@ class Checker {
   }
 
   void check_bias(const Argument& bias, ProductParams& p) {
-    p.bias_type = bias.expect_type({Type::kBFloat16, Type::kFloat16, Type::kFloat32});
+    p.bias_type = bias.expect_type(kWideTypes);
     if (!bias.has_shape({{}, {1, p.n}})) bias.expect_shape({{}, {p.n}});
     p.bias = footprint_.read(bias);
   }

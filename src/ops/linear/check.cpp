@@ -66,7 +66,7 @@ class Checker {
     if (is_fp8()) {
       take_pair(x, {"x_scale", args_.x_scale});
     } else {
-      p_.a_type = fp8::uses_fnuz(layer.device) ? Type::kE4m3Fnuz : Type::kE4m3;
+      p_.a_type = fp8::own_e4m3(layer.device);
       gemm::set_blocks({cast_block(weight_block_), weight_block_}, p_);
       if (workspace_needed() > 0) layer.cast = plan_cast(x, format);
     }

@@ -56,7 +56,7 @@ sennit_status sennit_mhc_workspace_size(DLDevice device, DLDataType type, int64_
                                         int64_t hidden, size_t* bytes) {
   using namespace sennit;
   return guarded([=] {
-    const Type checked = expect_type("type", type, {Type::kBFloat16, Type::kFloat16, Type::kFloat32});
+    const Type checked = expect_type("type", type, kWideTypes);
     mhc::check_limits("shape", tokens, streams, hidden);
     required(bytes, "bytes") = mhc::workspace_needed(device, checked, tokens, streams, hidden);
   });

@@ -49,7 +49,7 @@ void add_sm90(Op op, Description<BoundaryCall>& description) {
 
 std::vector<Shape> probes() {
   std::vector<Shape> shapes;
-  for (const Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
+  for (const Type type : kWideTypes) {
     for (const int64_t streams : {1, 4, kMaxStreams}) {
       for (const int64_t hidden : {100, 4096}) {
         for (const int64_t tokens : {1, 4096}) shapes.push_back(shape_of(type, streams, hidden, tokens));
@@ -117,7 +117,7 @@ Description<BoundaryCall> describe(Op op) {
   Description<BoundaryCall> description{boundary_spec(kNames.at(static_cast<size_t>(op)))};
   description.spec.is_main = op == Op::kPostPre;
   add_sm90(op, description);
-  for (const Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
+  for (const Type type : kWideTypes) {
     for (const bool usual : {true, false}) description.add(portable_kernel(type, usual), portable::launch);
   }
   return description;

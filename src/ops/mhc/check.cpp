@@ -122,9 +122,8 @@ Argument CheckedCall::mix(const char* name, const DLTensor* tensor, bool square)
 }
 
 void CheckedCall::check_rows() {
-  const std::initializer_list<Type> types{Type::kBFloat16, Type::kFloat16, Type::kFloat32};
   const bool has_x = op_ != Op::kPre && op_ != Op::kHead;
-  params_.type = has_x ? Argument("x", args_.x).expect_type(types) : rows_.expect_type(types);
+  params_.type = has_x ? Argument("x", args_.x).expect_type(kWideTypes) : rows_.expect_type(kWideTypes);
   params_.tokens = static_cast<int32_t>(shapes_.tokens.value());
   params_.streams = static_cast<int32_t>(shapes_.streams.value());
   params_.hidden = static_cast<int32_t>(shapes_.hidden.value());

@@ -45,7 +45,7 @@ void check_wanted(const sennit_mhc_backward_args& args, const sennit_mhc_args& f
     if (!given(name, tensor, input != nullptr)) return;
     const Argument model(name, input);
     const Argument gradient(name, tensor);
-    gradient.expect_type({model.expect_type({Type::kBFloat16, Type::kFloat16, Type::kFloat32})});
+    gradient.expect_type({model.expect_type(kWideTypes)});
     gradient.expect_shape(model.sizes());
     data = static_cast<T*>(call.footprint().write(gradient, alignment));
   };
@@ -116,7 +116,7 @@ sennit_status sennit_mhc_backward_workspace_size(DLDevice device, DLDataType typ
                                                  int64_t streams, int64_t hidden, size_t* bytes) {
   using namespace sennit;
   return guarded([=] {
-    const Type checked = expect_type("type", type, {Type::kBFloat16, Type::kFloat16, Type::kFloat32});
+    const Type checked = expect_type("type", type, kWideTypes);
     mhc::check_limits("shape", tokens, streams, hidden);
     required(bytes, "bytes") =
         device.device_type == kDLCPU ? 0 : mhc::backward::workspace_size(checked, tokens, streams, hidden);

@@ -150,7 +150,7 @@ class Checker {
     cast.scale = {arena.take<uint8_t>(rows * groups * 4), groups * 4, 4};
     cast.rows = rows;
     cast.columns = columns;
-    cast.q_type = fp8::uses_fnuz(footprint_.device()) ? Type::kE4m3Fnuz : Type::kE4m3;
+    cast.q_type = fp8::own_e4m3(footprint_.device());
     cast.scale_type = Type::kFloat32;
     cast.block = is_fine ? quantize::Block::k1x32 : quantize::Block::k1x128;
     cast.power_of_two = weight.format.type == Type::kE8m0 ? 1 : 0;

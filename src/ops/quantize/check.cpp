@@ -9,7 +9,7 @@ namespace {
 // The fields that x and the block decide, and the shape of the scales.
 std::pair<QuantizeParams, TensorShape> measure(const Argument& x, const int64_t* block) {
   QuantizeParams p{};
-  p.type = x.expect_type({Type::kBFloat16, Type::kFloat16, Type::kFloat32});
+  p.type = x.expect_type(kWideTypes);
   const size_t index = block_index(block);
   p.block = static_cast<Block>(index);
   p.rows = p.columns = 1;
