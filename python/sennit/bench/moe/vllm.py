@@ -1,6 +1,7 @@
 """The experts as vLLM 0.36 runs them on Hopper: its whole block from x in bf16, or two products alone."""
 
 import importlib
+import json
 from typing import Any
 
 import torch
@@ -62,7 +63,17 @@ def with_humming(data: Data) -> Settings:
         )
     kind = kernels.HummingGroupedExperts if data.problem.splits_experts else kernels.HummingIndexedExperts
     experts = kind(config, loading.get_humming_moe_quant_config(layer, gemm1_clamp_limit=SWIGLU_LIMIT))
+    _keep_one_tuning(experts, experts.estimate_local_valid_shape_m(data.ids[0]))
     return _block(data, experts, layer.w13_weight, layer.w2_weight)
+
+
+def _keep_one_tuning(experts: Any, rows: int) -> None:
+    """The one that it takes for this many rows. Left to itself it would compile those of every batch size."""
+    for name in ("w13_tuning_config", "w2_tuning_config"):
+        ranges = getattr(experts, name)  # Humming also looks up one row, so the range must start at zero
+        kept = [(0, most, tuning) for least, most, tuning in ranges if least < rows <= most]
+        setattr(experts, name, kept)
+        setattr(experts, f"{name}_str", json.dumps(kept))
 
 
 def with_triton(data: Data) -> Settings:
