@@ -9,10 +9,7 @@
 namespace sennit::gemm {
 
 SENNIT_DEVICE float bias_at(const ProductParams& p, int column) {
-  if (p.bias == nullptr) return 0;
-  if (p.bias_type == Type::kBFloat16) return static_cast<const gpu::bf16*>(p.bias)[column];
-  if (p.bias_type == Type::kFloat16) return static_cast<const gpu::fp16*>(p.bias)[column];
-  return static_cast<const float*>(p.bias)[column];
+  return p.bias != nullptr ? gpu::read_wide(p.bias, p.bias_type, column) : 0;
 }
 
 // The scales that apply once the sum is complete.

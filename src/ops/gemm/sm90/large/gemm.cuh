@@ -41,7 +41,7 @@ SENNIT_DEVICE void produce(const Arguments& a, const Work<Tiles>& work, Shared& 
     gpu::pdl_wait();
     if (loads_terms) load_terms({a.product, tile}, terms_ring, shared);
   });
-  TokenScaleLoader::finish();
+  scales.finish();
 }
 
 template <class Tiles>

@@ -64,13 +64,15 @@ class TokenScaleLoader {
     decode_bytes(lines);
   }
 
-  SENNIT_DEVICE static void finish() {
+  SENNIT_DEVICE void finish() {
+    publish_held();
     gpu::commit_copies();
     gpu::wait_for_copies<0>();
   }
 
  private:
   static constexpr int kOwnTokens = kTokens / kTokenScaleWarps / kLanes;
+  static constexpr int kQuadSteps = 4 / kGroups;
   using Quads = uint32_t[kOwnTokens];
 
   SENNIT_DEVICE int k_of(int group) const { return min(group * kGroupDepth, a_.product.call.k - 1); }
@@ -111,22 +113,27 @@ class TokenScaleLoader {
     }
   }
 
-  // The next quads are in flight while these are published.
+  // Each quad is published while the next is in flight, which may be the next tile's.
   SENNIT_DEVICE void decode_bytes(const TileLines& lines) {
-    constexpr int kSteps = 4 / kGroups;  // that a quad serves
     const ScaleReader scales = lines.scales_of_tokens<kLanes>(first_ + gpu::lane());
     gpu::pdl_wait();
-    Quads next{};
     SENNIT_NO_UNROLL
-    for (int first = (split_.first_step / kSteps - 1) * kSteps; first < split_.end_step; first += kSteps) {
-      Quads quads;
+    for (int first = split_.first_step / kQuadSteps * kQuadSteps; first < split_.end_step;
+         first += kQuadSteps) {
+      Quads next{};
+      load_quads(scales, first * kGroups, next);
+      publish_held();
       SENNIT_UNROLL
-      for (int i = 0; i < kOwnTokens; ++i) quads[i] = next[i];
-      if (first + kSteps < split_.end_step) load_quads(scales, (first + kSteps) * kGroups, next);
-      produce_as_warp(
-          shared_, max(first, split_.first_step), min(first + kSteps, split_.end_step), ring_,
-          [&](int step, uint32_t stage) { publish(quads, kSteps == 1 ? 0 : step - first, stage); });
+      for (int i = 0; i < kOwnTokens; ++i) held_[i] = next[i];
+      held_first_ = first;
     }
+  }
+
+  SENNIT_DEVICE void publish_held() {
+    if (held_first_ < 0) return;
+    produce_as_warp(
+        shared_, max(held_first_, split_.first_step), min(held_first_ + kQuadSteps, split_.end_step), ring_,
+        [&](int step, uint32_t stage) { publish(held_, kQuadSteps == 1 ? 0 : step - held_first_, stage); });
   }
 
   const Arguments& a_;
@@ -134,6 +141,8 @@ class TokenScaleLoader {
   Shared& shared_;
   int first_;  // token
   gpu::RingCursor<kStages> ring_;
+  Quads held_{};
+  int held_first_ = -1;  // step, if any is held
 };
 
 }  // namespace sennit::gemm::sm90::large
