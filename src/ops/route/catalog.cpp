@@ -8,8 +8,7 @@ namespace {
 using Call = GpuCall<RouteParams>;
 
 void launch(const pack::LoadedKernel& kernel, const Call& call) {
-  const int blocks = ceil_div(call.params.tokens, kBlockTokens);
-  call.gpu.launch(launch_of(kernel, call.stream, &call.params, blocks, /*pdl=*/false));
+  call.gpu.launch(launch_of(kernel, call.stream, &call.params, call.params.tokens, /*pdl=*/true));
 }
 
 Description<Call> describe() {

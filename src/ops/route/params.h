@@ -11,7 +11,6 @@ inline constexpr int kMostTopK = 32;
 enum class Scoring : int32_t { kSqrtSoftplus, kSigmoid, kSoftmax };
 
 inline constexpr int kThreads = 256;
-inline constexpr int kBlockTokens = 4;  // a warp has one, and AMD's widest make four of these threads
 
 struct RouteParams {
   const void* logits;  // [tokens, experts]

@@ -1,75 +1,105 @@
-// The routing for any GPU. A warp has one token, and lane l the keys of experts l, l + kLanes and so on. It
-// picks one expert at a time, and lane i keeps the i-th. No warp waits for another.
+// The routing for any GPU. A block has one token. Its threads score the experts side by side, and then its
+// first warp picks one at a time, of which lane i keeps the i-th.
 #include "gpu/memory.cuh"
+#include "gpu/pdl.cuh"
 #include "ops/route/params.h"
 
 namespace sennit::route {
 
 using gpu::kLanes;
 
-class Token {
- public:
-  SENNIT_DEVICE Token(const RouteParams& p, int64_t index) : p_(p), first_(index * p.experts) {
-    if (p.scoring != Scoring::kSoftmax) return;
-    for (int i = gpu::lane(); i < p.experts; i += kLanes)
-      softmax_.largest = fmaxf(softmax_.largest, logit(i));
-    softmax_.largest = gpu::lanes_max(softmax_.largest);
-    for (int i = gpu::lane(); i < p.experts; i += kLanes)
-      softmax_.sum += __builtin_expf(logit(i) - softmax_.largest);
-    softmax_.sum = gpu::lanes_sum(softmax_.sum);
-  }
-
-  SENNIT_DEVICE float score(int expert) const {
-    return unless_nan(score_of(p_.scoring, logit(expert), softmax_), bias(expert));
-  }
-
-  // Each lane uses only its own keys.
-  SENNIT_DEVICE int choose(uint32_t (&keys)[kMostExperts]) const {
-    SENNIT_UNROLL_BY(4)
-    for (int i = gpu::lane(); i < p_.experts; i += kLanes) keys[i] = key_of(score(i) + bias(i));
-    int kept = -1;
-    for (int place = 0; place < p_.top_k; ++place) {
-      uint32_t own_key = kNoKey;
-      uint32_t own = 0;
-      for (int i = gpu::lane(); i < p_.experts; i += kLanes) {
-        if (keys[i] > own_key) own_key = keys[i], own = i;
-      }
-      const bool is_best = own_key == gpu::lanes_max_bits(own_key);
-      const uint32_t lowest = ~gpu::lanes_max_bits(is_best ? ~own : 0);
-      if (is_best && own == lowest) keys[own] = kNoKey;
-      if (gpu::lane() == place) kept = static_cast<int>(lowest);
-    }
-    return kept;
-  }
-
- private:
-  SENNIT_DEVICE float bias(int expert) const {
-    return p_.bias != nullptr ? gpu::read_wide(p_.bias, p_.bias_type, expert) : 0;
-  }
-
-  SENNIT_DEVICE float logit(int expert) const {
-    return gpu::read_wide(p_.logits, p_.logit_type, first_ + expert);
-  }
-
-  const RouteParams& p_;
-  int64_t first_;
-  Softmax softmax_{-__builtin_huge_valf(), 0};
+struct Shared {
+  float scores[kMostExperts];
+  uint32_t keys[kMostExperts];
 };
+
+// By each warp alike.
+SENNIT_DEVICE Softmax softmax_of(const RouteParams& p, int64_t first) {
+  Softmax softmax{-__builtin_huge_valf(), 0};
+  const auto for_each_logit = [&](auto use) {
+    SENNIT_UNROLL_BY(4)
+    for (int i = gpu::lane(); i < p.experts; i += kLanes)
+      use(gpu::read_wide(p.logits, p.logit_type, first + i));
+  };
+  for_each_logit([&](float logit) { softmax.largest = fmaxf(softmax.largest, logit); });
+  softmax.largest = gpu::lanes_max(softmax.largest);
+  for_each_logit([&](float logit) { softmax.sum += __builtin_expf(logit - softmax.largest); });
+  softmax.sum = gpu::lanes_sum(softmax.sum);
+  return softmax;
+}
+
+// An element's bits, which nothing waits for before they are widened.
+SENNIT_DEVICE uint32_t load_bits(const void* array, Type type, int64_t i) {
+  return type == Type::kFloat32 ? static_cast<const uint32_t*>(array)[i]
+                                : static_cast<const uint16_t*>(array)[i];
+}
+
+SENNIT_DEVICE float widened(uint32_t bits, Type type) {
+  return type == Type::kFloat32    ? __uint_as_float(bits)
+         : type == Type::kBFloat16 ? gpu::low_bf16(bits)
+                                   : gpu::low_fp16(bits);
+}
+
+SENNIT_DEVICE void score_experts(const RouteParams& p, int64_t first, Shared& shared) {
+  const Softmax softmax = p.scoring == Scoring::kSoftmax ? softmax_of(p, first) : Softmax{};
+  SENNIT_NO_UNROLL
+  for (int expert = static_cast<int>(threadIdx.x); expert < p.experts; expert += kThreads) {
+    const uint32_t logit = load_bits(p.logits, p.logit_type, first + expert);
+    const float bias = widened(p.bias != nullptr ? load_bits(p.bias, p.bias_type, expert) : 0, p.bias_type);
+    const float score = unless_nan(score_of(p.scoring, widened(logit, p.logit_type), softmax), bias);
+    shared.scores[expert] = score;
+    shared.keys[expert] = key_of(score + bias);
+  }
+}
+
+// Of at most kExperts. Lane l has the keys of experts l, l + kLanes and so on.
+template <int kExperts>
+SENNIT_DEVICE int choose(const RouteParams& p, const Shared& shared) {
+  constexpr int kEach = kExperts / kLanes;
+  const int lane = gpu::lane();
+  uint32_t keys[kEach];
+  SENNIT_UNROLL
+  for (int i = 0; i < kEach; ++i)
+    keys[i] = i * kLanes + lane < p.experts ? shared.keys[i * kLanes + lane] : kNoKey;
+  int kept = -1;
+  SENNIT_NO_UNROLL
+  for (int place = 0; place < p.top_k; ++place) {
+    uint32_t own_key = kNoKey;
+    SENNIT_UNROLL
+    for (const uint32_t key : keys) own_key = max(own_key, key);
+    const uint32_t best = gpu::lanes_max_bits(own_key);
+    uint32_t own = 0;
+    SENNIT_UNROLL
+    for (int i = kEach - 1; i >= 0; --i) own = keys[i] == own_key ? i * kLanes + lane : own;
+    const int lowest = static_cast<int>(~gpu::lanes_max_bits(own_key == best ? ~own : 0));
+    SENNIT_UNROLL
+    for (int i = 0; i < kEach; ++i) keys[i] = lowest - lane == i * kLanes ? kNoKey : keys[i];
+    if (lane == place) kept = lowest;
+  }
+  return kept;
+}
+
+SENNIT_DEVICE int choose(const RouteParams& p, const Shared& shared) {
+  if (p.experts <= kMostExperts / 4) return choose<kMostExperts / 4>(p, shared);
+  if (p.experts <= kMostExperts / 2) return choose<kMostExperts / 2>(p, shared);
+  return choose<kMostExperts>(p, shared);
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     moe_portable_route(const __grid_constant__ RouteParams given) {
-  static_assert(kMostTopK <= kLanes && kBlockTokens * kLanes <= kThreads);
-  __shared__ uint32_t keys[kBlockTokens][kMostExperts];
+  static_assert(kMostTopK <= kLanes);
+  __shared__ Shared shared;
   const RouteParams& p = gpu::in_place(given);
-  const int warp = gpu::warp();
-  const int64_t index = int64_t{blockIdx.x} * kBlockTokens + warp;
-  if (warp >= kBlockTokens || index >= p.tokens) return;
+  const int64_t token = blockIdx.x;
+  gpu::pdl_sync_if_supported();
+  score_experts(p, token * p.experts, shared);
+  __syncthreads();
+  if (gpu::warp() != 0) return;
 
-  const Token token(p, index);
-  const int64_t place = index * p.top_k + gpu::lane();
+  const int64_t place = token * p.top_k + gpu::lane();
   const bool has_place = gpu::lane() < p.top_k;
-  const int64_t id = p.given.data == nullptr ? token.choose(keys[warp]) : has_place ? p.given.at(place) : -1;
-  const float score = id >= 0 && id < p.experts ? token.score(static_cast<int>(id)) : 0;
+  const int64_t id = p.given.data == nullptr ? choose(p, shared) : has_place ? p.given.at(place) : -1;
+  const float score = id >= 0 && id < p.experts ? shared.scores[id] : 0;
   const float sum = gpu::lanes_sum(score);
   if (!has_place) return;
   p.ids.set(place, id);
