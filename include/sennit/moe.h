@@ -65,7 +65,7 @@ SENNIT_API sennit_status sennit_moe_route(const sennit_moe_route_args* args);
  *   e4m3    with K a multiple of 16, and scales as for sennit_fp8_linear. The blocks of gate_up are those of
  *           one matrix of 2 W rows, so one may span the gate's last rows and the first of up.
  *   MXFP4   [E, N, K / 2] in uint8, with two e2m1 values a byte and the first in the low half. Its scales are
- *           [E, N, K / 32] in e8m0.
+ *           [E, N, K / 32] in e8m0. Hopper reads them fastest with strides [any, 1, N].
  *
  * On a GPU x, out, the weights and their strides are aligned to 16 bytes. */
 typedef struct sennit_moe_experts_args {
@@ -100,8 +100,8 @@ typedef struct sennit_moe_experts_args {
 
 SENNIT_API sennit_status sennit_moe_experts(const sennit_moe_experts_args* args);
 
-/* The workspace that the call needs, which is proportional to T k. It checks x, ids and the weights, and
- * looks at no other field. */
+/* The workspace that the call needs, which grows with T k and not with E. It checks x, ids and the weights,
+ * and looks at no other field. */
 SENNIT_API sennit_status sennit_moe_experts_workspace_size(const sennit_moe_experts_args* args,
                                                            size_t* bytes);
 

@@ -25,6 +25,8 @@ SENNIT_DEVICE T from_lane_xor(T value, int mask) {
 
 SENNIT_DEVICE uint32_t uniform(uint32_t value) { return __builtin_amdgcn_readfirstlane(value); }
 
+SENNIT_DEVICE uint64_t lanes_voting(bool vote) { return ballot(vote); }
+
 // These three serve a block's last wave too, if it is only partly filled.
 SENNIT_DEVICE bool lanes_any(bool vote) { return ballot(vote) != 0; }
 SENNIT_DEVICE bool lanes_all(bool vote) { return ballot(!vote) == 0; }
@@ -42,6 +44,7 @@ SENNIT_DEVICE uint32_t lanes_max_bits(uint32_t bits) {
 }
 
 SENNIT_DEVICE int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
+SENNIT_DEVICE uint32_t count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
 
 // What a lane wrote before it, the others can read after.
 SENNIT_DEVICE void sync_lanes() {
@@ -67,11 +70,13 @@ SENNIT_DEVICE T from_lane_xor(T value, int mask) {
 // The broadcast tells the compiler that the whole warp agrees, so it can use uniform registers.
 SENNIT_DEVICE uint32_t uniform(uint32_t value) { return from_lane(value, 0); }
 
+SENNIT_DEVICE uint64_t lanes_voting(bool vote) { return __ballot_sync(kAllLanes, vote); }
 SENNIT_DEVICE bool lanes_any(bool vote) { return __any_sync(kAllLanes, vote); }
 SENNIT_DEVICE bool lanes_all(bool vote) { return __all_sync(kAllLanes, vote); }
 SENNIT_DEVICE uint32_t lanes_or(uint32_t bits) { return __reduce_or_sync(kAllLanes, bits); }
 SENNIT_DEVICE uint32_t lanes_max_bits(uint32_t bits) { return __reduce_max_sync(kAllLanes, bits); }
 SENNIT_DEVICE int lowest_bit(uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
+SENNIT_DEVICE uint32_t count_bits(uint64_t bits) { return __popcll(bits); }
 SENNIT_DEVICE void sync_lanes() { __syncwarp(); }
 
 #endif

@@ -183,6 +183,12 @@ SENNIT_DEVICE void copy_async(void* shared, const void* global) {
                : "memory");
 }
 
+SENNIT_DEVICE void copy_or_zero_async(void* shared, const void* global, bool copies) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(copies ? 16 : 0)
+               : "memory");
+}
+
 SENNIT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's committed groups but the last kPending.

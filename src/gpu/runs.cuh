@@ -11,21 +11,23 @@ struct Run {
   float values[kRun];
 };
 
-// In these two `first` is a multiple of 8, and the array is aligned to 16 bytes.
-SENNIT_DEVICE Run load_run(const void* array, Type type, int64_t first) {
-  Run run;
-  if (type == Type::kFloat32) {
-    const float* from = static_cast<const float*>(array) + first;
-    const Words halves[2]{load(from), load(from + 4)};
+// In these two a run starts at a multiple of 8, and the array is aligned to 16 bytes. Here run i starts at
+// first(i), and all the loads are in flight at once.
+template <int kCount, class First>
+SENNIT_DEVICE void load_runs(const void* array, Type type, First first, Run (&runs)[kCount]) {
+  const auto load_as = [&]<class T>(const T* values) {
+    constexpr int kEach = 16 / sizeof(T);
+    Words words[kCount * kRun / kEach];
     SENNIT_UNROLL
-    for (int i = 0; i < kRun; ++i) run.values[i] = value_at<fp32>(halves[i / 4], i % 4);
-    return run;
-  }
-  const Words words = load(static_cast<const uint16_t*>(array) + first);
-  SENNIT_UNROLL
-  for (int i = 0; i < kRun; ++i)
-    run.values[i] = type == Type::kBFloat16 ? value_at<bf16>(words, i) : value_at<fp16>(words, i);
-  return run;
+    for (int i = 0; i < kCount * kRun; i += kEach)
+      words[i / kEach] = load(values + first(i / kRun) + i % kRun);
+    SENNIT_UNROLL
+    for (int i = 0; i < kCount * kRun; ++i)
+      runs[i / kRun].values[i % kRun] = value_at<T>(words[i / kEach], i % kEach);
+  };
+  if (type == Type::kFloat32) return load_as(static_cast<const fp32*>(array));
+  if (type == Type::kBFloat16) return load_as(static_cast<const bf16*>(array));
+  load_as(static_cast<const fp16*>(array));
 }
 
 SENNIT_DEVICE void store_run(void* array, Type type, int64_t first, const Run& run) {

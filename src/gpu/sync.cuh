@@ -18,8 +18,13 @@ SENNIT_DEVICE T poll(T& word) {
   return peek(word);
 }
 
-SENNIT_DEVICE uint32_t draw_ticket(uint32_t& counter) {
-  return __scoped_atomic_fetch_add(&counter, 1U, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+template <class T>
+SENNIT_DEVICE T draw_ticket(T& counter) {
+  return __scoped_atomic_fetch_add(&counter, T{1}, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
+
+SENNIT_DEVICE uint32_t count_in_block(uint32_t& counter) {
+  return __scoped_atomic_fetch_add(&counter, 1U, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
 }
 
 SENNIT_DEVICE void raise_to(uint32_t& word, uint32_t value) {
@@ -68,6 +73,12 @@ SENNIT_DEVICE uint64_t poll(uint64_t& word) {
 
 // An increment, because the compiler would pool an add across the warp and stall on it at once.
 SENNIT_DEVICE uint32_t draw_ticket(uint32_t& counter) { return atomicInc(&counter, INT32_MAX); }
+SENNIT_DEVICE uint64_t draw_ticket(uint64_t& counter) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(&counter), 1ULL);
+}
+
+// The same for a counter in shared memory.
+SENNIT_DEVICE uint32_t count_in_block(uint32_t& counter) { return atomicAdd(&counter, 1U); }
 
 SENNIT_DEVICE void raise_to(uint32_t& word, uint32_t value) { atomicMax(&word, value); }
 

@@ -179,4 +179,18 @@ SENNIT_DEVICE void store_matrices(void* shared_row, const Words& words) {
       : "memory");
 }
 
+// One such matrix.
+SENNIT_DEVICE uint32_t transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// As store_matrices, where lane 8i + r names the place of column r.
+SENNIT_DEVICE void store_matrices_transposed(void* shared_row, const Words& words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared_row)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 }  // namespace sennit::gpu

@@ -24,4 +24,4 @@ def test_three_launches_in_which_each_block_has_several_tiles(card):
     card.resident = 1
     with card.current(cus=8):
         checks.assert_is_right(random_case("mxfp4", 50, 20, 544, 160, 4, e4m3=card.fp8_types[0]), "cpu")
-    assert card.launched == [f"moe_portable_{name}" for name in ("sort", "gate_up", "down")]
+    assert card.launched == [f"moe_portable_{name}" for name in ("sort", "product", "product")]

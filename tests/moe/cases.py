@@ -117,6 +117,28 @@ class Case:
     def tokens(self, index):
         return self.replace(x=self.x[index], ids=self.ids[index], shares=self.shares[index])
 
+    def with_few_bits(self):
+        """The first product's terms are small integers, times their scales."""
+
+        def coarse(layers):
+            if layers is None or layers.gate_up.format.is_mxfp4:
+                return layers
+            data = layers.gate_up.data
+            return layers._replace(
+                gate_up=layers.gate_up._replace(data=(16 * (data.float() / 16).round()).to(data.dtype))
+            )
+
+        groups = [group.float() for group in self.x.split(128, -1)]
+        sizes = [group.abs().amax(-1, keepdim=True).log2().floor().exp2() / 4 for group in groups]
+        x = torch.cat(
+            [
+                (group / size).round().clamp(-2, 2).nan_to_num() * size
+                for group, size in zip(groups, sizes, strict=True)
+            ],
+            -1,
+        )
+        return self.replace(x=x.to(self.x.dtype), layers=coarse(self.layers), shared=coarse(self.shared))
+
     def arguments(self, device="cpu"):
         return {name: getattr(self, name).to(device) for name in ("x", "ids", "shares")} | {
             "weights": self.layers.prepare(device),

@@ -6,7 +6,7 @@ import torch
 
 from fp8.cases import WIDE_TYPES, assert_equal, assert_same_bits, l2_error, poisoned
 from fp8.layers import E8M0
-from sennit import fp8, moe
+from sennit import fp8, moe, pack
 
 from .cases import FORMATS, Case, Layers, Weight, pack_codes, random_case, random_layers, scores_of, seeded
 
@@ -19,13 +19,20 @@ BOUND, TOKEN_BOUND = 4e-3, 3e-2
 
 def assert_is_right(case, device, units=1):
     """`units` are the sizes of the output's columns."""
-    out = poisoned(case.x.shape, case.x.dtype, device)
-    got, expected = case.run(device, out=out).double() / units, case.values() / units
-    assert ((got - expected).norm(dim=-1) <= TOKEN_BOUND * expected.norm(dim=-1)).all()
+
+    def results(case):
+        out = poisoned(case.x.shape, case.x.dtype, device)
+        return case.run(device, out=out).double() / units, case.values() / units
+
+    got, expected = results(case)
     if expected.any():
         exact = case.values(casts=False) / units
-        assert l2_error(got, expected) <= BOUND
         assert l2_error(got, exact) <= 1.15 * l2_error(expected, exact)
+    if device == "cuda" and "sm90" in pack.last_kernel():
+        # A wgmma sums in 14 bits, which sends many values of h the other way unless its sums are exact.
+        got, expected = results(case.with_few_bits())
+    assert ((got - expected).norm(dim=-1) <= TOKEN_BOUND * expected.norm(dim=-1)).all()
+    assert not expected.any() or l2_error(got, expected) <= BOUND
 
 
 def each_format(device, e4m3):
@@ -61,21 +68,26 @@ def small_blocks_beside_large_ones_in_a_row(device, e4m3):
     assert_is_right(case.replace(x=case.x * ~is_large, layers=layers), device)
 
 
-def every_mxfp4_value_comes_out_unchanged(device, e4m3):
-    """Token t has an h of 32 at t alone, so its result is column t of down."""
-    size, form = 64, FORMATS["mxfp4"]
+def assert_down_comes_out_unchanged(exponents, device, e4m3):
+    """Token t has an h of 32 at t alone, so its result is column t of a down with these scales."""
+    (hidden, groups), form = exponents.shape, FORMATS["mxfp4"]
+    width = 32 * groups
     one, four = 2, 6  # as codes
-    codes = torch.cat([torch.full((size, size), four), one * torch.eye(size, dtype=torch.int64)])
-    scale = torch.tensor([8.0, 1.0]).repeat_interleave(size)[:, None].expand(-1, size // 32)
-    exponents = torch.randint(-60, 60, (1, size, size // 32), generator=seeded(0))
+    codes = torch.cat([torch.full((width, hidden), four), one * torch.eye(width, hidden, dtype=torch.int64)])
+    scale = torch.tensor([8.0, 1.0]).repeat_interleave(width)[:, None].expand(-1, hidden // 32)
     down = Weight(
-        pack_codes(torch.randint(16, (1, size, size), generator=seeded(1))), (2.0**exponents).to(E8M0), form
+        pack_codes(torch.randint(16, (1, hidden, width), generator=seeded(1))),
+        (2.0 ** exponents[None]).to(E8M0),
+        form,
     )
     layers = Layers(Weight(pack_codes(codes)[None], scale[None].to(E8M0), form), down)
-    case = Case(
-        torch.eye(size), layers, torch.zeros(size, 1).long(), torch.full((size, 1), 1 / 32), e4m3=e4m3
-    )
+    ids, shares = torch.zeros(width, 1).long(), torch.full((width, 1), 1 / 32)
+    case = Case(torch.eye(width, hidden), layers, ids, shares, e4m3=e4m3)
     assert_equal(case.run(device).double(), down.values()[0].T)
+
+
+def every_mxfp4_value_comes_out_unchanged(device, e4m3):
+    assert_down_comes_out_unchanged(torch.randint(-60, 60, (64, 2), generator=seeded(0)), device, e4m3)
 
 
 def other_ranks_ids_are_skipped_and_unread(device, e4m3):
@@ -110,6 +122,15 @@ def more_experts_than_a_block_has_threads(device, e4m3):
     assert_is_right(
         case.replace(ids=torch.tensor([[0, 299], [255, 256], [256, 1], [299, 257], [3, 3]])), device
     )
+
+
+def more_ids_than_a_block_sorts_at_once(device, e4m3):
+    """Few are this rank's."""
+    for tokens in (9, 33, 270):
+        case = random_case(
+            "row-fp32", tokens, 3, 32, 16, 32, e4m3=e4m3, shared=random_layers("row-fp32", 1, 32, 16, 1, e4m3)
+        )
+        assert_is_right(case.replace(ids=torch.randint(100, case.ids.shape, generator=seeded(3))), device)
 
 
 def a_shared_expert_of_another_width_and_format(device, e4m3):
@@ -225,6 +246,7 @@ OF_EXPERTS = (
     other_ranks_ids_are_skipped_and_unread,
     one_expert_gets_every_token_or_none_gets_any,
     more_experts_than_a_block_has_threads,
+    more_ids_than_a_block_sorts_at_once,
     a_shared_expert_of_another_width_and_format,
     a_pair_gives_the_bits_of_its_wide_x,
     a_token_has_the_same_bits_in_any_batch,

@@ -18,7 +18,7 @@ SHIPPED = native.PREFIX / "share/sennit/pack"
 OPS = {op["name"]: op["kernels"] for op in pack.describe()["ops"]}
 TARGETS = ("gfx942", "gfx950", "gfx1250")
 
-FP8_PRODUCTS = ("fp8.scaled_mm", "fp8.grouped_mm", "moe.gate_up", "moe.down")
+FP8_PRODUCTS = ("fp8.scaled_mm", "fp8.grouped_mm", "moe.experts")
 MULTIPLYING_OPS = ("mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.head", "comm.post_pre", *FP8_PRODUCTS)
 # These read a few words a token or a rank, or a logit for each expert.
 SLIGHT_OPS = ("comm.agree", "comm.skip", "comm.spoil", "comm.probe", "mhc_backward.totals", "moe.route")

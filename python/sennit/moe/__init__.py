@@ -156,4 +156,6 @@ def _layer(name: str, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         scale = scale.view(torch.float8_e8m0fnu)
     if not weight.is_contiguous() or weight.storage_offset() % _ALIGNMENT:
         weight = weight.clone(memory_format=torch.contiguous_format)
+    if weight.dtype == torch.uint8 and scale.dim() == 3 and scale.is_cuda:
+        scale = scale.mT.contiguous().mT  # a step's scales then lie side by side
     return weight, scale

@@ -8,6 +8,9 @@ namespace sennit::grouped {
 
 extern const CatalogOp<GpuCall<GroupedParams>> kOp;
 
-inline pack::Shape shape_of(const GroupedParams& p) { return {p.groups, p.n, p.k, p.m}; }
+// Those of the grouped product itself, on which the experts are built too.
+std::vector<std::string> layout_headers();
+
+pack::Shape shape_of(const GroupedParams& p);
 
 }  // namespace sennit::grouped

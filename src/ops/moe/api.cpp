@@ -16,12 +16,10 @@ sennit_moe_experts_args read_args(const sennit_moe_experts_args* given) {
 
 void run_on_gpu(const ExpertsParams& params, device::Device& gpu, void* stream) {
   gpu.check();
-  const Call call{gpu, stream, gpu.sm_count(stream), params};
-  const auto choose = [&](const CatalogOp<Call>& op) {
-    return op.choose(shape_of(params), gpu, call.sm_count);
-  };
-  for (const Chosen<Call>& kernel : {choose(kSortOp), choose(kGateUpOp), choose(kDownOp)})
-    kernel.launch(call);
+  const int sm_count = gpu.sm_count(stream);
+  const auto choose = [&](const auto& op) { return op.choose(shape_of(params), gpu, sm_count); };
+  const Call call{{gpu, stream, sm_count, params}, choose(kSortOp), choose(kSumOp)};
+  choose(kProductsOp).launch(call);
 }
 
 void run(const sennit_moe_experts_args& args) {

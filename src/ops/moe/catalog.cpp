@@ -1,58 +1,110 @@
 #include "ops/moe/catalog.h"
 
+#include <fmt/format.h>
 #include <sennit/moe.h>
 
+#include <algorithm>
+
+#include "ops/grouped/catalog.h"
 #include "ops/grouped/portable/launch.h"
+#include "ops/grouped/sm90/launch.h"
+#include "ops/moe/portable/params.h"
+#include "ops/moe/sm90/launch.h"
 
 namespace sennit::moe {
 namespace {
 
-namespace portable = grouped::portable;
+static_assert(SENNIT_MOE_MAX_EXPERTS == grouped::sm90::kMostGroups);
 
-// blocks(call) may be 0.
-Description<Call> describe(const char* name, const char* kernel_name, int64_t (*blocks)(const Call&)) {
-  Description<Call> op{{.name = name,
-                        .dimensions = {{.name = "experts", .least = 0, .most = SENNIT_MOE_MAX_EXPERTS},
-                                       {.name = "hidden"},
-                                       {.name = "width"},
-                                       {.name = "tokens", .most = SENNIT_MOE_MAX_TOKENS, .batch = true}},
-                        .probes = {{32, 4096, 2048, 1}},
-                        .layout_headers = portable::layout_headers()}};
-  op.spec.layout_headers.insert(op.spec.layout_headers.end(), {"core/strided.h", "ops/common/ids.h",
-                                                               "ops/quantize/params.h", "ops/moe/params.h"});
-  op.add(portable::product_kernel(kernel_name, "ops/moe/portable/experts.cu"),
-         [blocks](const pack::LoadedKernel& kernel, const Call& call) {
-           if (const int64_t count = blocks(call); count > 0)
-             call.gpu.launch(launch_of(kernel, call.stream, &call.params, count, /*pdl=*/false));
+enum Column : size_t { kFormat = 3, kTokens };
+
+// The host does not know how many of the ids are this rank's. In today's models an expert gets 2% to 3% of
+// the tokens, so up to here its rows fit a narrow tile.
+constexpr int kMostNarrowTokens = 2048;
+
+pack::OpSpec spec_of(const char* name) {
+  pack::OpSpec op{.name = name,
+                  .dimensions = {{.name = "experts", .least = 0, .most = SENNIT_MOE_MAX_EXPERTS},
+                                 {.name = "hidden"},
+                                 {.name = "width"},
+                                 {.name = "format", .labels = {"fp8", "mxfp4"}},
+                                 {.name = "tokens", .most = SENNIT_MOE_MAX_TOKENS, .batch = true}},
+                  .probes = {{32, 4096, 2048, 0, 100}, {32, 4096, 2048, 0, 8192}, {32, 4096, 2048, 1, 8192}},
+                  .layout_headers = grouped::layout_headers()};
+  op.layout_headers.insert(op.layout_headers.end(),
+                           {"core/strided.h", "ops/common/ids.h", "ops/quantize/params.h", "ops/moe/params.h",
+                            "ops/moe/portable/params.h", "ops/moe/sm90/params.h"});
+  return op;
+}
+
+Description<TokensCall> describe_tokens(const char* name, const char* kernel_name, const char* source,
+                                        int64_t (*blocks)(const ExpertsParams&)) {
+  static_assert(portable::kThreads == grouped::portable::kThreads);
+  Description<TokensCall> op{spec_of(name)};
+  op.add(grouped::portable::product_kernel(kernel_name, source),
+         [blocks](const pack::LoadedKernel& kernel, const TokensCall& call) {
+           call.gpu.launch(launch_of(kernel, call.stream, &call.params, blocks(call.params),
+                                     /*pdl=*/true));
          });
   return op;
 }
 
-int64_t product_blocks(const Call& call, int64_t tiles_across) {
-  return portable::blocks_for(call.params.slots(), call.params.groups(), tiles_across, call.sm_count);
+Description<TokensCall> describe_sort() {
+  return describe_tokens("moe.sort", "moe_portable_sort", "ops/moe/portable/sort.cu", portable::sort_blocks);
 }
 
-Description<Call> describe_sort() {
-  return describe("moe.sort", "moe_portable_sort",
-                  [](const Call& call) -> int64_t { return call.params.groups() + call.params.tokens; });
+Description<TokensCall> describe_sum() {
+  return describe_tokens("moe.sum", "moe_portable_sum", "ops/moe/portable/sum.cu",
+                         [](const ExpertsParams& p) -> int64_t { return p.tokens; });
 }
 
-Description<Call> describe_gate_up() {
-  return describe("moe.gate_up", "moe_portable_gate_up", [](const Call& call) {
-    return product_blocks(call, ceil_div<int64_t>(call.params.cast_h.columns, portable::kHalf));
-  });
+void launch_portable(const pack::LoadedKernel& kernel, const Call& call) {
+  namespace tile = grouped::portable;
+  ExpertsParams p = call.params;
+  p.interleaved_x = nullptr;
+  const TokensCall tokens{call.gpu, call.stream, call.sm_count, p};
+  call.sort.launch(tokens);
+  const auto multiply = [&](Layers layer, int64_t tiles_across) {
+    const ProductCall product{p, layer};
+    if (const int64_t blocks = tile::blocks_for(p.slots(), p.groups(), tiles_across, call.sm_count);
+        blocks > 0)
+      call.gpu.launch(launch_of(kernel, call.stream, &product, blocks, /*pdl=*/false));
+  };
+  multiply(Layers::kGateUp, ceil_div<int64_t>(p.cast_h.columns, tile::kHalf));
+  multiply(Layers::kDown, ceil_div(p.hidden, tile::kColumns));
+  if (!p.down_sums()) call.sum.launch(tokens);
 }
 
-Description<Call> describe_down() {
-  return describe("moe.down", "moe_portable_down", [](const Call& call) {
-    return product_blocks(call, ceil_div(call.params.hidden, portable::kColumns));
-  });
+Description<Call> describe_products() {
+  Description<Call> op{spec_of("moe.experts")};
+  const auto on_hopper = [](const std::string& name, int waves) {
+    return grouped::sm90::product_kernel(name, "ops/moe/sm90/experts.cu", waves);
+  };
+  pack::KernelSpec wide = on_hopper("moe_sm90_wide", 2);
+  wide.accepts = [accepts = wide.accepts](const pack::Shape& shape) {
+    return shape[kFormat] == 0 && accepts(shape);
+  };
+  wide.suits = [](const pack::Shape& shape, int) { return shape[kTokens] > kMostNarrowTokens; };
+  wide.rule = fmt::format("FP8 alone, and over {} tokens", kMostNarrowTokens);
+  op.add(std::move(wide), sm90::launch);
+  op.add(on_hopper("moe_sm90_narrow", 1), sm90::launch);
+  op.add(grouped::portable::product_kernel("moe_portable_product", "ops/moe/portable/experts.cu"),
+         launch_portable);
+  return op;
 }
 
 }  // namespace
 
-const CatalogOp<Call> kSortOp(describe_sort);
-const CatalogOp<Call> kGateUpOp(describe_gate_up);
-const CatalogOp<Call> kDownOp(describe_down);
+pack::Shape shape_of(const ExpertsParams& p) {
+  const std::array operands{p.x, p.h, p.routed.gate_up, p.routed.down, p.shared.gate_up, p.shared.down};
+  const bool has_mxfp4 = std::ranges::count(operands, Type::kE2m1Pair, &Operand::type) > 0;
+  return {p.experts,      p.hidden,
+          p.routed.width, has_mxfp4 ? 1 : 0,
+          p.tokens,       std::ranges::all_of(operands, grouped::sm90::has_narrow_strides) ? 0 : 1};
+}
+
+const CatalogOp<TokensCall> kSortOp(describe_sort);
+const CatalogOp<TokensCall> kSumOp(describe_sum);
+const CatalogOp<Call> kProductsOp(describe_products);
 
 }  // namespace sennit::moe

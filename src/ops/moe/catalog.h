@@ -1,4 +1,4 @@
-// The experts' three launches, as the pack layer sees them.
+// The experts' kernels, as the pack layer sees them.
 #pragma once
 
 #include "ops/catalog.h"
@@ -6,14 +6,18 @@
 
 namespace sennit::moe {
 
-using Call = GpuCall<ExpertsParams>;
+using TokensCall = GpuCall<ExpertsParams>;
 
-extern const CatalogOp<Call> kSortOp;
-extern const CatalogOp<Call> kGateUpOp;
-extern const CatalogOp<Call> kDownOp;
+// The products' kernel decides what comes before and after it, so it launches those too.
+struct Call : TokensCall {
+  Chosen<TokensCall> sort;
+  Chosen<TokensCall> sum;
+};
 
-inline pack::Shape shape_of(const ExpertsParams& p) {
-  return {p.experts, p.hidden, p.routed.width, p.tokens};
-}
+extern const CatalogOp<TokensCall> kSortOp;
+extern const CatalogOp<TokensCall> kSumOp;
+extern const CatalogOp<Call> kProductsOp;
+
+pack::Shape shape_of(const ExpertsParams& p);
 
 }  // namespace sennit::moe

@@ -60,11 +60,13 @@ class Checker {
     if (p_.tokens == 0) return 0;
     Arena arena(workspace);
     if (!is_fp8()) plan_cast(p_.tokens, p_.hidden, p_.routed.gate_up, arena, p_.cast_x, p_.x);
-    plan_cast(p_.slots(), std::max(p_.routed.width, p_.shared.width), p_.routed.down, arena, p_.cast_h, p_.h);
+    const int width = round_up(std::max(p_.routed.width, p_.shared.width), kScaleBlock);
+    plan_cast(p_.slots(), width, p_.routed.down, arena, p_.cast_h, p_.h);
     p_.results = arena.take<uint16_t>(int64_t{p_.slots()} * p_.hidden);
-    p_.arrivals = arena.take<uint32_t>(int64_t{p_.tokens} * ceil_div(p_.hidden, kSumColumns));
+    p_.arrivals = arena.take<uint64_t>(int64_t{p_.tokens} * ceil_div(p_.hidden, kSumColumns));
     p_.sorted = arena.take<int32_t>(p_.slots());
     p_.ends = arena.take<int32_t>(p_.groups());
+    if (footprint_.device().device_type == kDLCUDA) lay_out_for_hopper(arena);
     return arena.bytes();
   }
 
@@ -93,6 +95,14 @@ class Checker {
 
  private:
   [[nodiscard]] bool is_fp8() const { return type_bytes(x_type_) == 1; }
+
+  void lay_out_for_hopper(Arena& arena) {
+    using grouped::sm90::kBox, grouped::sm90::kMostParts;
+    if (p_.routed.gate_up.type == Type::kE2m1Pair || p_.shared.gate_up.type == Type::kE2m1Pair)
+      p_.interleaved_x = arena.take<uint8_t>(int64_t{p_.tokens} * p_.interleaved_bytes());
+    p_.partials = arena.take<float>(int64_t{kMostParts} * p_.split_rows() * 2 * kBox);
+    p_.tickets = arena.take<uint32_t>(kTickets);
+  }
 
   void check_routed() {
     const CheckedWeights routed = check_weights({{"gate_up", args_.gate_up},
@@ -125,7 +135,7 @@ class Checker {
     p_.first_expert = kFirstExpert.checked(args_.first_expert);
     p_.limit = args_.swiglu_limit != nullptr ? *args_.swiglu_limit : INFINITY;
     if (!(p_.limit > 0)) fail(SENNIT_INVALID_VALUE, "swiglu_limit: expected more than 0, got {}", p_.limit);
-    (void)gemm::kBatchInvariance.checked(args_.batch_invariant);  // every back end keeps it unasked
+    p_.batch_invariant = gemm::kBatchInvariance.checked(args_.batch_invariant);
   }
 
   void take_pair(const void* q, const Argument& scale) {
@@ -147,7 +157,7 @@ class Checker {
     const gemm::ScaleBlock block = is_fine ? gemm::k1x32 : gemm::k1x128;
     const int64_t groups = gemm::scale_counts(block, rows, columns).depth;
     cast.q = arena.take<uint8_t>(rows * columns);
-    cast.scale = {arena.take<uint8_t>(rows * groups * 4), groups * 4, 4};
+    cast.scale = {arena.take<uint8_t>(rows * groups * 4), 4, rows * 4};  // a step's lie side by side
     cast.rows = rows;
     cast.columns = columns;
     cast.q_type = fp8::own_e4m3(footprint_.device());
@@ -158,8 +168,8 @@ class Checker {
                .line_stride = columns,
                .group_stride = 0,
                .scales = cast.scale.data,
-               .scale_depth_stride = 1,
-               .scale_line_stride = groups,
+               .scale_depth_stride = rows,
+               .scale_line_stride = 1,
                .scale_group_stride = 0,
                .format = {Type::kFloat32, block},
                .type = cast.q_type};

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "ops/common/ids.h"
-#include "ops/grouped/params.h"
+#include "ops/grouped/sm90/params.h"
 #include "ops/quantize/params.h"
 
 namespace sennit::moe {
@@ -19,12 +19,14 @@ struct Weights {
   int32_t width;
 };
 
-inline constexpr int kSkipped = -1;      // as a group
-inline constexpr int kSumColumns = 256;  // of a token, that share a count of arrivals
+inline constexpr int kMostSize = 1 << 20;  // of H and W, so that no workspace's size overflows
+inline constexpr int kSkipped = -1;        // as a group
+inline constexpr int kSumColumns = 256;    // of a token, that share a count of arrivals
+inline constexpr int kTickets = 2 * grouped::sm90::kMostParts;
 
 struct ExpertsParams {
   quantize::QuantizeParams cast_x;  // its x is null if the call's is cast already
-  quantize::QuantizeParams cast_h;  // a row for each sorted slot, as wide as the widest expert. It has no x.
+  quantize::QuantizeParams cast_h;  // a row for each sorted slot, of whole steps for any expert. It has no x.
   Operand x;                        // what those two write
   Operand h;
   Weights routed;
@@ -36,8 +38,13 @@ struct ExpertsParams {
   // In the workspace.
   int32_t* sorted;     // the slots that are not skipped, by group
   int32_t* ends;       // of each group in `sorted`
-  uint32_t* arrivals;  // [tokens, hidden / kSumColumns]: how many of the token's slots have their result
+  uint64_t* arrivals;  // [tokens, hidden / kSumColumns]: see arrivals_for
   uint16_t* results;   // [slots, hidden] bf16
+
+  // Likewise, for Hopper's product, and else null.
+  uint8_t* interleaved_x;  // [tokens, interleaved_bytes], if a gate_up is MXFP4
+  float* partials;
+  uint32_t* tickets;  // half for each product
 
   int32_t tokens;
   int32_t hidden;
@@ -45,6 +52,7 @@ struct ExpertsParams {
   int32_t experts;
   int32_t has_shared;
   int32_t first_expert;
+  int32_t batch_invariant;
   float limit;
   Type out_type;
 
@@ -52,11 +60,24 @@ struct ExpertsParams {
   [[nodiscard]] SENNIT_INLINE int token_slots() const { return top_k + has_shared; }
   [[nodiscard]] SENNIT_INLINE int slots() const { return tokens * token_slots(); }
 
+  [[nodiscard]] SENNIT_INLINE int interleaved_bytes() const { return round_up(hidden, kScaleBlock); }
+
+  // Whether `down` adds up each token's results. With more tokens the blocks that end last would have too
+  // many sums to do, and a launch of its own is faster.
+  [[nodiscard]] SENNIT_INLINE bool down_sums() const { return tokens <= 64; }
+
+  // An expert has more rows than there are tokens only if ids repeat.
+  [[nodiscard]] SENNIT_INLINE int split_rows() const {
+    return tokens < grouped::sm90::kMostSplitRows ? round_up(tokens, 8) : grouped::sm90::kMostSplitRows;
+  }
+
+  [[nodiscard]] SENNIT_INLINE int group_of(int64_t id) const {
+    return id >= first_expert && id - first_expert < experts ? static_cast<int>(id - first_expert) : kSkipped;
+  }
+
   // `place` is among the token's slots.
   [[nodiscard]] SENNIT_INLINE int group_at(int token, int place) const {
-    if (place == top_k) return experts;
-    const int64_t id = ids.at(token * top_k + place);
-    return id >= first_expert && id - first_expert < experts ? static_cast<int>(id - first_expert) : kSkipped;
+    return place == top_k ? experts : group_of(ids.at(token * top_k + place));
   }
 
   [[nodiscard]] SENNIT_INLINE float share_at(int token, int place) const {
@@ -67,6 +88,14 @@ struct ExpertsParams {
     return group < experts ? routed : shared;
   }
   [[nodiscard]] SENNIT_INLINE int index_of(int group) const { return group < experts ? group : 0; }
+};
+
+enum class Layers : int32_t { kGateUp, kDown };
+
+// One kernel serves both products.
+struct ProductCall {
+  ExpertsParams params;
+  Layers layer;
 };
 
 // The comparisons keep a NaN, which fminf would drop.

@@ -10,8 +10,6 @@
 namespace sennit::moe {
 namespace {
 
-constexpr int64_t kMostSize = 1 << 20;  // of H and W, so that no workspace's size overflows
-
 // One layer of each expert.
 class Layer {
  public:

@@ -8,10 +8,6 @@
 
 namespace sennit::grouped::portable {
 
-inline std::vector<std::string> layout_headers() {
-  return {"core/host_device.h", "ops/gemm/scales.h", "ops/grouped/params.h", "ops/grouped/portable/params.h"};
-}
-
 inline pack::KernelSpec product_kernel(const char* name, const char* source) {
   return {.name = name,
           .source = source,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/memory.cuh"
+#include "gpu/scan.cuh"
 #include "ops/grouped/portable/params.h"
 
 namespace sennit::grouped::portable {
@@ -12,16 +13,6 @@ struct RowTile {
   int first;
   int rows;  // 0 past the last tile
 };
-
-// Of this lane's value and those before it.
-SENNIT_DEVICE int prefix_sum(int value, int lane) {
-  SENNIT_UNROLL
-  for (int step = 1; step < gpu::kLanes; step *= 2) {
-    const int earlier = gpu::from_lane(value, max(lane - step, 0));
-    if (lane >= step) value += earlier;
-  }
-  return value;
-}
 
 // By the whole block. Each thread counts one group's tiles. end_of(g) does not fall as g grows.
 template <class EndOf>
@@ -36,7 +27,7 @@ SENNIT_DEVICE RowTile find_tile(int index, int groups, EndOf end_of) {
     const int first = group > 0 && group < groups ? end_of(group - 1) : 0;
     const int end = group < groups ? end_of(group) : 0;
     const int tiles = ceil_div(end - first, kRows);
-    const int in_warp = prefix_sum(tiles, thread % gpu::kLanes);
+    const int in_warp = gpu::prefix_sum(tiles, thread % gpu::kLanes);
     if (thread % gpu::kLanes == gpu::kLanes - 1) of_warp[thread / gpu::kLanes] = in_warp;
     __syncthreads();
     int own = index - (in_warp - tiles);  // the tile's number in this thread's group

@@ -1,16 +1,14 @@
-// The experts for any GPU, in three launches.
+// Either of the experts' products, for any GPU.
 //
-//   sort      lists each expert's slots, and casts x.
 //   gate_up   gathers an expert's tokens as it multiplies them, and casts their SwiGLU.
-//   down      multiplies again, and leaves each slot's result in the workspace. The block that delivers the
-//   last
-//             of a token's results, for some columns, adds them all up in the order of the slots.
+//   down      leaves each slot's result in the workspace. With few tokens, the block that delivers the last
+//   of
+//             a token's results, for some columns, adds them all up in the order of the slots.
 //
-// So no block waits for another, and who comes last changes no bit. `sort` sets all the state that the others
-// read, so a replay finds nothing of the last run.
+// So no block waits for another, and who comes last changes no bit.
 #include "ops/grouped/portable/product.cuh"
 #include "ops/grouped/portable/scheduler.cuh"
-#include "ops/moe/portable/sort.cuh"
+#include "ops/moe/tokens.cuh"
 
 namespace sennit::moe {
 
@@ -30,24 +28,18 @@ SENNIT_DEVICE int token_of(const ExpertsParams& p, int sorted_row) {
 
 // By the whole block, once it has stored its results.
 SENNIT_DEVICE void sum_finished_tokens(const ExpertsParams& p, RowTile tile, int across) {
-  constexpr int kUnfinished = -1;
   constexpr int kRuns = kColumns / kRun;
-  __shared__ int tokens[kRows];
+  __shared__ uint64_t places[kRows];  // of the tokens that are finished
   const int thread = static_cast<int>(threadIdx.x);
   __syncthreads();
-  if (thread < tile.rows) {
-    const int token = token_of(p, tile.first + thread);
-    gpu::release_fence();
-    const uint32_t earlier =
-        gpu::draw_ticket(p.arrivals[int64_t{token} * ceil_div(p.hidden, kColumns) + across]);
-    gpu::acquire_fence();
-    tokens[thread] = earlier + 1 == live_slots(p, token) ? token : kUnfinished;
-  }
+  if (thread < tile.rows)
+    places[thread] =
+        arrive(p.arrivals[int64_t{token_of(p, tile.first + thread)} * ceil_div(p.hidden, kColumns) + across]);
   __syncthreads();
   const int column = across * kColumns + thread % kRuns * kRun;
   SENNIT_NO_UNROLL
   for (int row = thread / kRuns; row < tile.rows && column < p.hidden; row += kThreads / kRuns) {
-    if (tokens[row] != kUnfinished) sum_slots(p, tokens[row], column);
+    if (places[row] != 0) sum_slots<2>(p, token_of(p, tile.first + row), places[row], column);
   }
 }
 
@@ -63,8 +55,12 @@ SENNIT_DEVICE void gate_up_tile(const ExpertsParams& p, RowTile tile, int across
   const ExpertsParams& after = gpu::afresh(p);
   product.for_each_run([&](float gate, float up) { return swiglu(gate, up, after.limit); },
                        [&](int row, int column, const Run& run) {
-                         cast_run(after.cast_h, tile.first + row, left + column, run,
-                                  row < tile.rows && left + column < width);
+                         const auto& cast = after.cast_h;
+                         const bool exists = row < tile.rows && left + column < width;
+                         const uint2 bytes = cast_run(cast, tile.first + row, left + column, run, exists);
+                         if (exists)
+                           store_bytes(cast.q + (tile.first + row) * cast.columns, left + column, bytes,
+                                       false);
                        });
 }
 
@@ -81,7 +77,7 @@ SENNIT_DEVICE void down_tile(const ExpertsParams& p, RowTile tile, int across) {
     if (column < after.hidden)
       gpu::store_run(after.results, Type::kBFloat16, slot * after.hidden + column, run);
   });
-  sum_finished_tokens(after, tile, across);
+  if (after.down_sums()) sum_finished_tokens(after, tile, across);
 }
 
 template <void (*kUse)(const ExpertsParams&, RowTile, int)>
@@ -92,23 +88,11 @@ SENNIT_DEVICE void for_each_sorted_tile(const ExpertsParams& p, int tiles_across
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    moe_portable_sort(const __grid_constant__ ExpertsParams given) {
-  const ExpertsParams& p = gpu::in_place(given);
-  const int block = static_cast<int>(blockIdx.x);
-  if (block < p.groups()) return list_slots(p, block);
-  prepare_token(p, block - p.groups());
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads)
-    moe_portable_gate_up(const __grid_constant__ ExpertsParams given) {
-  const ExpertsParams& p = gpu::in_place(given);
+    moe_portable_product(const __grid_constant__ ProductCall given) {
+  const ProductCall& call = gpu::in_place(given);
+  const ExpertsParams& p = call.params;
+  if (call.layer == Layers::kDown) return for_each_sorted_tile<down_tile>(p, ceil_div(p.hidden, kColumns));
   for_each_sorted_tile<gate_up_tile>(p, ceil_div(static_cast<int>(p.cast_h.columns), kHalf));
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads)
-    moe_portable_down(const __grid_constant__ ExpertsParams given) {
-  const ExpertsParams& p = gpu::in_place(given);
-  for_each_sorted_tile<down_tile>(p, ceil_div(p.hidden, kColumns));
 }
 
 }  // namespace sennit::moe

@@ -1,0 +1,62 @@
+#include "ops/moe/sm90/launch.h"
+
+#include "ops/grouped/sm90/launch.h"
+#include "ops/moe/sm90/params.h"
+
+namespace sennit::moe::sm90 {
+namespace {
+
+// With more, the results fill L2, and it drops weights that were read ahead before they are used.
+constexpr int kMostTokensStreamed = 128;
+
+bool is_mxfp4(const Operand& weight) { return weight.type == Type::kE2m1Pair; }
+
+// The sort writes x in the orders that the weights ask for.
+ExpertsParams with_needed_copies(ExpertsParams p) {
+  const bool has_fp8 = !is_mxfp4(p.routed.gate_up) || (p.has_shared != 0 && !is_mxfp4(p.shared.gate_up));
+  if (!has_fp8) p.cast_x.q = nullptr;
+  return p;
+}
+
+grouped::sm90::Layer layer_of(device::Device& gpu, const ProductCall& call, const Weights& weights,
+                              int groups) {
+  const ExpertsParams& p = call.params;
+  if (call.layer == Layers::kDown)
+    return grouped::sm90::plain_layer(gpu, p.h, weights.down, {groups, p.hidden, weights.width});
+  Operand x = p.x;
+  if (is_mxfp4(weights.gate_up)) {
+    x.data = p.interleaved_x;
+    x.line_stride = p.interleaved_bytes();
+  }
+  return grouped::sm90::gated_layer(gpu, x, weights.gate_up, {groups, 2 * weights.width, p.hidden});
+}
+
+Arguments arguments(device::Device& gpu, int blocks, const ProductCall& call) {
+  const ExpertsParams& p = call.params;
+  const bool is_down = call.layer == Layers::kDown;
+  return {.product = {.layers = {layer_of(gpu, call, p.routed, p.experts),
+                                 layer_of(gpu, call, p.shared, p.has_shared)},
+                      .groups = p.experts,
+                      .blocks = grouped::sm90::divisor(blocks),
+                      .early_stages = is_down ? 4U : 2U,  // more would hold up the sort
+                      .streams_weights = p.tokens <= kMostTokensStreamed ? 1 : 0,
+                      .split_rows = p.batch_invariant != 0 ? 0 : p.split_rows(),
+                      .partials = p.partials,
+                      .tickets = p.tickets + (is_down ? kTickets / 2 : 0)},
+          .call = call};
+}
+
+}  // namespace
+
+void launch(const pack::LoadedKernel& kernel, const Call& call) {
+  const ExpertsParams p = with_needed_copies(call.params);
+  const Arguments gate_up = arguments(call.gpu, call.sm_count, {p, Layers::kGateUp});
+  const Arguments down = arguments(call.gpu, call.sm_count, {p, Layers::kDown});
+  const TokensCall tokens{call.gpu, call.stream, call.sm_count, p};
+  call.sort.launch(tokens);
+  for (const Arguments* each : {&gate_up, &down})
+    call.gpu.launch(launch_of(kernel, call.stream, each, call.sm_count, /*pdl=*/true));
+  if (!p.down_sums()) call.sum.launch(tokens);
+}
+
+}  // namespace sennit::moe::sm90
