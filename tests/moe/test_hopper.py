@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 NARROW, WIDE = "moe_sm90_narrow", "moe_sm90_wide"
 # Both ends of each width, and groups of several tiles.
-COUNTS = [1, 8, 9, 16, 17, 32, 33, 48, 49, 64, 0, 65, 80, 81, 96, 97, 112, 113, 225, 340]
+COUNTS = [1, 8, 9, 16, 17, 32, 33, 48, 49, 64, 0, 65, 81, 112, 128, 129, 193, 300]
 
 
 @pytest.fixture(autouse=True)
@@ -76,20 +76,16 @@ def test_the_rule_and_the_launches():
         assert launches == ["moe_portable_sort", kernel, kernel, "moe_portable_sum"]
 
 
-@pytest.mark.parametrize(
-    ("kernel", "name"), [(NARROW, "mxfp4"), (NARROW, "32x32-fp32"), (WIDE, "128x128-e8m0")]
-)
+@pytest.mark.parametrize("name", ["mxfp4", "32x32-fp32"])
 @pytest.mark.parametrize("tokens", [1, 9, 30])
-def test_few_tiles_are_split_unless_batch_invariant(kernel, name, tokens):
+def test_few_tiles_are_split_unless_batch_invariant(name, tokens):
     """Repeated ids give some experts too many rows to split."""
-    case = random_case(
-        name, tokens, 2, 1696, 1440, dtype=torch.float32, shared=random_layers("128x128-e8m0", 1, 1696, 160)
-    )
-    with pack.force("moe.experts", kernel):
-        checks.assert_is_right(case, "cuda")
-        assert_same_bits(case.run("cuda"), case.run("cuda"))
-        among_many = case.tokens(torch.arange(100) % tokens).run("cuda", batch_invariant=True)
-        assert_same_bits(case.run("cuda", batch_invariant=True), among_many[:tokens])
+    shared = random_layers("128x128-e8m0", 1, 1696, 160)
+    case = random_case(name, tokens, 2, 1696, 1440, dtype=torch.float32, shared=shared)
+    checks.assert_is_right(case, "cuda")
+    assert_same_bits(case.run("cuda"), case.run("cuda"))
+    among_many = case.tokens(torch.arange(100) % tokens).run("cuda", batch_invariant=True)
+    assert_same_bits(case.run("cuda", batch_invariant=True), among_many[:tokens])
 
 
 def test_a_rows_bits_do_not_depend_on_its_place_among_its_experts():

@@ -77,17 +77,17 @@ void launch_portable(const pack::LoadedKernel& kernel, const Call& call) {
 
 Description<Call> describe_products() {
   Description<Call> op{spec_of("moe.experts")};
-  const auto on_hopper = [](const std::string& name, int waves) {
-    return grouped::sm90::product_kernel(name, "ops/moe/sm90/experts.cu", waves);
+  const auto on_hopper = [](const std::string& name, bool is_wide) {
+    return grouped::sm90::product_kernel(name, "ops/moe/sm90/experts.cu", is_wide);
   };
-  pack::KernelSpec wide = on_hopper("moe_sm90_wide", 2);
+  pack::KernelSpec wide = on_hopper("moe_sm90_wide", true);
   wide.accepts = [accepts = wide.accepts](const pack::Shape& shape) {
     return shape[kFormat] == 0 && accepts(shape);
   };
   wide.suits = [](const pack::Shape& shape, int) { return shape[kTokens] > kMostNarrowTokens; };
   wide.rule = fmt::format("FP8 alone, and over {} tokens", kMostNarrowTokens);
   op.add(std::move(wide), sm90::launch);
-  op.add(on_hopper("moe_sm90_narrow", 1), sm90::launch);
+  op.add(on_hopper("moe_sm90_narrow", false), sm90::launch);
   op.add(grouped::portable::product_kernel("moe_portable_product", "ops/moe/portable/experts.cu"),
          launch_portable);
   return op;

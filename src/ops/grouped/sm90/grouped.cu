@@ -30,9 +30,9 @@ class GroupedKernel {
       return epilogue.store_bf16(static_cast<uint16_t*>(p_.out) + left, p_.n - left,
                                  [&](int row) { return int64_t{first_row + row} * p_.n; });
     }
-    const int column = left + epilogue.weight_in_tile();
-    epilogue.for_each_run(
-        [&](int row, const Run& run) { store_sums(p_, first_row + row, column, run, is_sound_); });
+    epilogue.for_each_run([&](int row, int weight, const Run& run) {
+      store_sums(p_, first_row + row, left + weight, run, is_sound_);
+    });
   }
 
   SENNIT_DEVICE static void finish() {}

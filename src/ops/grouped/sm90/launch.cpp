@@ -78,13 +78,13 @@ bool has_narrow_strides(const Operand& operand) {
 
 Divisor divisor(uint32_t value) { return {value, UINT32_MAX / std::max(value, 1U)}; }
 
-pack::KernelSpec product_kernel(const std::string& name, const char* source, int waves) {
+pack::KernelSpec product_kernel(const std::string& name, const char* source, bool is_wide) {
   return {.name = name,
           .source = source,
-          .defines = {fmt::format("SENNIT_WAVES={}", waves), "SENNIT_NAME=" + name},
+          .defines = {fmt::format("SENNIT_WIDE={:d}", is_wide), "SENNIT_NAME=" + name},
           .features = {"fp8_convert", "pdl", "tma", "cp_async", "setmaxnreg", "wgmma"},
           .targets = {"sm_90a"},
-          .threads = static_cast<unsigned>(threads_for(waves)),
+          .threads = static_cast<unsigned>(threads_for(is_wide)),
           .shared_bytes = kSharedBytes,
           .accepts = [](const pack::Shape& shape) { return shape[0] <= kMostGroups && shape.back() == 0; },
           .suits = pack::always,

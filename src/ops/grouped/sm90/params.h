@@ -11,8 +11,8 @@ inline constexpr int kBox = 128;            // weights that TMA brings at once. 
 inline constexpr int kSharedBytes = 227 << 10;
 inline constexpr int kMostGroups = 1024;  // of the first layer
 
-// A warpgroup multiplies so many waves of 64 weights, and one more warpgroup has the producers.
-SENNIT_INLINE constexpr int threads_for(int waves) { return (4 / waves + 1) * 128; }
+// There are two kernels, for few rows and for many. The last warpgroup of each has the producers.
+SENNIT_INLINE constexpr int threads_for(bool is_wide) { return is_wide ? 384 : 640; }
 
 // A split tile's parts meet in a workspace.
 inline constexpr int kMostParts = 132;  // of all tiles together

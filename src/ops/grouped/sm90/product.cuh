@@ -1,11 +1,7 @@
-// The Hopper grouped product: persistent and warp-specialised, with the weights on wgmma's wide side.
+// The Hopper grouped product: persistent and warp-specialised. It is built as a narrow kernel and a wide one.
 //
-//   consumers (2 or 4 warpgroups)  multiply two boxes of 128 weights by a tile's rows, then write it.
-//   producers (4 warps)            find the tiles, load the weights by TMA, gather the rows, and add the
-//   scales.
-//
-// The host does not know whether a group has one row or thousands. So each tile takes the narrowest wgmma
-// that covers its rows: a few stream the weights at the memory's pace, and many fill the tensor cores.
+//   consumers          multiply a tile's rows by two boxes of 128 weights, then write it.
+//   4 producer warps   find the tiles, load the weights by TMA, gather the rows, and add the scales.
 //
 // No block waits for another. A kernel supplies what is its own:
 //
@@ -16,36 +12,31 @@
 //   write(tile, tags, epilogue), finish()  by the consumers
 #pragma once
 
-#include "ops/grouped/sm90/epilogue.cuh"
-#include "ops/grouped/sm90/mainloop.cuh"
-#include "ops/grouped/sm90/parts.cuh"
 #include "ops/grouped/sm90/producer.cuh"
 
-namespace sennit::grouped::sm90 {
+#if SENNIT_WIDE
+#include "ops/grouped/sm90/wide/consumer.cuh"
+#else
+#include "ops/grouped/sm90/narrow/consumer.cuh"
+#endif
 
-constexpr int kConsumerRegisters = kWaves == 1 ? 104 : 224;
-constexpr int kProducerRegisters = kWaves == 1 ? 64 : 56;
+namespace sennit::grouped::sm90 {
 
 template <class Kernel>
 SENNIT_DEVICE void consume(const Product& p, Kernel& kernel, Shared& shared, int warp) {
   gpu::pdl_sync();
-  const Seat seat(warp);
-  for (gpu::RingCursor<kStages> ring;; ring.advance()) {
-    pipeline(shared).wait(ring);
+  gpu::RingCursor<kStages> ring;
+  const Steps steps{shared, ring};
+  const Consumer consumer(steps, warp);
+  for (pipeline(shared).wait(ring);; steps.go_on()) {
     const Tile& first = shared.tiles[ring.index];
     const int rows = gpu::uniform(first.rows);
-    const int steps = gpu::uniform(first.steps);
+    const int count = gpu::uniform(first.steps);
     const int layer = gpu::uniform(first.layer);
     if (rows == 0) break;
-    Sums sums;
-    multiply(p.layers[layer], rows, steps, {shared, seat, ring, sums});
-    const Tile& tile = shared.tiles[ring.index];
-    if (p.split_rows == 0 || tile.parts == 1 || add_parts(p, tile, shared, sums)) {
-      Epilogue epilogue(shared.stages[ring.index], seat, gpu::uniform(tile.rows), sums);
-      kernel.write(tile, shared.tags[ring.index], epilogue);
-      epilogue.finish();
-    }
-    if (gpu::elect_one()) pipeline(shared).release(ring.index);
+    consumer.run(p, p.layers[layer], rows, count, [&](Epilogue& epilogue) {
+      kernel.write(shared.tiles[ring.index], shared.tags[ring.index], epilogue);
+    });
   }
   kernel.finish();
 }

@@ -52,15 +52,15 @@ struct Job : Tile {
 // For a whole warp. The second layer comes first, and tiles are numbered across before down, so that blocks
 // which run together share their rows and their weights.
 //
-// A last wave that would leave half of the blocks idle is split along K. That is the only wave where few
-// experts are live.
+// The narrow kernel splits along K a last wave that would leave half of the blocks idle. That is the only
+// wave where few experts are live.
 class Schedule {
  public:
   SENNIT_DEVICE Schedule(const Product& p, const Shared& shared) : p_(p), shared_(shared) {
     const uint32_t first_layer = gpu::uniform(shared.first_tiles[p.groups]);
     second_layer_ = (gpu::uniform(shared.first_tiles[p.groups + 1]) - first_layer) * p.layers[1].across.value;
     const uint32_t tiles = second_layer_ + first_layer * p.layers[0].across.value;
-    const uint32_t last_wave = p.split_rows > 0 ? tiles - divide(tiles, p.blocks) * gridDim.x : 0;
+    const uint32_t last_wave = !kWide && p.split_rows > 0 ? tiles - divide(tiles, p.blocks) * gridDim.x : 0;
     parts_ = last_wave > 0 ? min(divide_small(min(gridDim.x, kMostParts), last_wave), kMostPartsOfTile) : 1;
     whole_ = parts_ > 1 ? tiles - last_wave : tiles;
     count_ = whole_ + (tiles - whole_) * parts_;

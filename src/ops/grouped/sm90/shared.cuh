@@ -11,23 +11,21 @@ using gemm::kGroup;
 using gpu::kLanes;
 
 inline constexpr int kStages = 4;
-inline constexpr int kWaves = SENNIT_WAVES;  // each object is built for one: see threads_for
-inline constexpr int kThreads = threads_for(kWaves);
+inline constexpr bool kWide = SENNIT_WIDE != 0;  // each object is built as one of the two kernels
+inline constexpr int kThreads = threads_for(kWide);
 inline constexpr int kConsumers = kThreads - kStages * kLanes;  // threads
-inline constexpr int kBoxThreads = kConsumers / 2;
 inline constexpr int kGroups = kDepth / kGroup;
 
-// A tile's rows are multiplied in units. No more would leave registers for the weights and the scales.
-inline constexpr int kUnit = 16;
-inline constexpr int kMostRows = kWaves == 1 ? 64 : 112;
+// A tile's rows are multiplied in units.
+inline constexpr int kUnit = kWide ? 64 : 16;
+inline constexpr int kMostRows = kWide ? 128 : 64;
 inline constexpr int kPlaces = 128;  // for rows, in a stage. A second step has the second half.
 
-inline constexpr int kStageRows = kWaves == 1 ? kPlaces : kMostRows;
+// Only the narrow kernel has MXFP4. A stage then holds two steps.
+SENNIT_DEVICE bool is_mxfp4(const Layer& layer) { return !kWide && layer.weight_type == Type::kE2m1Pair; }
 
-// Only the kernel of one wave has MXFP4. A stage then holds two steps.
-SENNIT_DEVICE bool is_mxfp4(const Layer& layer) {
-  return kWaves == 1 && layer.weight_type == Type::kE2m1Pair;
-}
+// What is made from it is not kept through a tile, where no register is free.
+SENNIT_DEVICE uint32_t thread() { return gpu::afresh(static_cast<int>(threadIdx.x)); }
 
 // A block's piece of work: some rows of one group by two boxes of its weights, over all of K or a part.
 struct alignas(16) Tile {
@@ -43,9 +41,9 @@ struct alignas(16) Tile {
 
 // A box's MXFP4 scales of one step, as e8m0 codes.
 struct alignas(4) Exponents {
-  uint8_t offsets[kGroups]
-                 [kBox + 8];  // below the largest of the box or the weight. The padding spreads banks.
-  uint8_t largest[kBox];      // unless they are folded
+  // Below the largest of the box or the weight. The padding spreads the groups over the banks.
+  uint8_t offsets[kGroups][kBox + 8];
+  uint8_t largest[kBox];  // unless they are folded
 };
 
 struct alignas(8) StageScales {
@@ -58,7 +56,7 @@ struct alignas(8) StageScales {
 
 struct Stage {
   uint8_t boxes[2][kBox * kDepth];
-  uint8_t rows[kStageRows][kDepth];
+  uint8_t rows[kPlaces][kDepth];
 };
 
 struct alignas(1024) Shared {
@@ -72,7 +70,7 @@ struct alignas(1024) Shared {
   int32_t first_rows[kMostGroups + 2];   // of each group, and then the end of the last
   int32_t first_tiles[kMostGroups + 2];  // likewise, counted down the rows
   int2 of_warps[kThreads / kLanes];
-  uint32_t notes[256];                       // for the kernel's epilogue
+  uint32_t notes[kConsumers / 2];            // for the kernel's epilogue
   int32_t note_counts[kConsumers / kLanes];  // likewise, and zero at first
   int32_t is_last_part;
 };
@@ -81,6 +79,5 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 SENNIT_DEVICE gpu::Pipeline<kStages> pipeline(Shared& shared) { return {{shared.full}, shared.empty}; }
 
 SENNIT_DEVICE void sync_consumers() { gpu::NamedBarrier<kConsumers>{1}.sync(); }
-SENNIT_DEVICE void sync_box(int box) { gpu::NamedBarrier<kBoxThreads>{2 + box}.sync(); }
 
 }  // namespace sennit::grouped::sm90

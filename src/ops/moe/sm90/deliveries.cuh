@@ -33,8 +33,7 @@ class Deliveries {
     SENNIT_NO_UNROLL
     for (uint32_t lanes = gpu::lanes_voting(places != 0); lanes != 0; lanes &= lanes - 1) {
       const int lane = gpu::lowest_bit(lanes);
-      const int column = gpu::from_lane(across, lane) * kSumColumns +
-                         gpu::afresh(static_cast<int>(threadIdx.x)) % kLanes * kRun;
+      const int column = gpu::from_lane(across, lane) * kSumColumns + thread() % kLanes * kRun;
       const int finished = gpu::from_lane(token, lane);
       const uint64_t its_places = gpu::from_lane(places, lane);
       if (column < p.hidden) sum_slots<8>(p, finished, its_places, column);
@@ -45,15 +44,10 @@ class Deliveries {
   static constexpr uint32_t kMostAcross = kMostSize / kSumColumns;
 
   // Each thread has one note, and neighbours go to different warps.
-  SENNIT_DEVICE static int own() {
-    const uint32_t thread = gpu::afresh(static_cast<int>(threadIdx.x));
-    return thread % kLanes * (kConsumers / kLanes) + thread / kLanes;
-  }
+  SENNIT_DEVICE static int own() { return thread() % kLanes * (kConsumers / kLanes) + thread() / kLanes; }
 
   // Each warp keeps it in shared memory, since no register is free during a tile.
-  SENNIT_DEVICE static int32_t& counter() {
-    return own_shared().note_counts[gpu::afresh(static_cast<int>(threadIdx.x)) / kLanes];
-  }
+  SENNIT_DEVICE static int32_t& counter() { return own_shared().note_counts[thread() / kLanes]; }
   SENNIT_DEVICE static int count() { return gpu::uniform(counter()); }
 
   // Returns the count before.

@@ -3,19 +3,10 @@
 // Each launch releases the next only when the one before it has finished. So a product may read, ahead of its
 // own wait, all that is two launches old: gate_up the ids and the weights, and down the sorted slots too.
 #include "ops/moe/sm90/deliveries.cuh"
+#include "ops/moe/sm90/h.cuh"
 #include "ops/moe/sm90/params.h"
 
 namespace sennit::moe::sm90 {
-
-// swiglu, within a few units in the last place. These instructions keep a NaN.
-SENNIT_DEVICE float quick_swiglu(float gate, float up, float limit) {
-  constexpr float kLog2E = 1.44269504F;
-  float power;
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(limit));
-  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(up) : "f"(limit));
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(gate * -kLog2E));
-  return gate * gpu::reciprocal(1 + power) * up;
-}
 
 class ExpertsKernel {
  public:
@@ -58,7 +49,7 @@ class ExpertsKernel {
   }
 
   SENNIT_DEVICE void write(const Tile& tile, const int32_t* slots, Epilogue& epilogue) const {
-    if (is_gate_up()) return write_h(tile, epilogue);
+    if (is_gate_up()) return HWriter(p_, tile).write(epilogue);
     const uint32_t hidden = p_.hidden;
     const int left = tile.across * kSumColumns;
     epilogue.store_bf16(p_.results + left, hidden - left,
@@ -75,43 +66,6 @@ class ExpertsKernel {
   SENNIT_DEVICE bool is_gate_up() const { return a_.call.layer == Layers::kGateUp; }
 
   SENNIT_DEVICE bool counts_ids() const { return is_gate_up() && p_.tokens * p_.top_k <= kMostCounted; }
-
-  // The tensor cores rest meanwhile, so this has no branch and no exact division. Columns past the width get
-  // zeros.
-  SENNIT_DEVICE void write_h(const Tile& tile, Epilogue& epilogue) const {
-    const quantize::QuantizeParams& cast = p_.cast_h;
-    const bool is_shared = tile.layer != 0;
-    const bool interleaves = (is_shared ? p_.shared.down.type : p_.routed.down.type) == Type::kE2m1Pair;
-    const int count = tile.rows;
-    const uint32_t column = tile.across * kBox + Epilogue::weight();
-    const bool exists = column < (is_shared ? p_.shared.width : p_.routed.width);
-    const uint32_t side_log2 = p_.h.format.block.depth_log2;
-    const bool stores_scale = column % (1U << side_log2) == 0;
-    float* scales = reinterpret_cast<float*>(cast.scale.at(tile.first_row, column >> side_log2));
-    uint8_t* bytes = cast.q + tile.first_row * cast.columns;
-    epilogue.for_each_pair_of_runs([&](const auto& rows, const auto& gates, const auto& ups) {
-      Run h[Epilogue::kPairsAtOnce];
-      float scale[Epilogue::kPairsAtOnce];
-      SENNIT_UNROLL
-      for (int i = 0; i < Epilogue::kPairsAtOnce; ++i) {
-        SENNIT_UNROLL
-        for (int j = 0; j < kRun; ++j)
-          h[i].values[j] = exists ? quick_swiglu(gates[i].values[j], ups[i].values[j], p_.limit) : 0;
-      }
-      SENNIT_UNROLL
-      for (int i = 0; i < Epilogue::kPairsAtOnce; ++i) {
-        scale[i] = fmaxf(group_amax(cast, h[i]), kSmallestAmax) * (1 / fp8_largest(Type::kE4m3));
-        if (cast.power_of_two != 0) scale[i] = ue8m0_value(ue8m0_ceil(scale[i]));
-      }
-      SENNIT_UNROLL
-      for (int i = 0; i < Epilogue::kPairsAtOnce; ++i) {
-        const uint2 own = scaled_bytes(h[i], gpu::reciprocal(scale[i]));
-        if (rows[i] >= count) continue;
-        if (stores_scale) scales[rows[i]] = scale[i];
-        store_bytes(bytes + rows[i] * static_cast<int>(cast.columns), column, own, interleaves);
-      }
-    });
-  }
 
   const Arguments& a_;
   const ExpertsParams& p_;
