@@ -26,7 +26,6 @@ class RowLoader {
   SENNIT_DEVICE void copy(const Layer& layer, int rows, bool is_double, int k, Stage& stage) const {
     constexpr int kChunks = kDepth / 16;
     constexpr int kAtOnce = kLanes / kChunks;
-    constexpr int kBatch = 16;  // places
     const int lane = gpu::afresh(gpu::lane());
     const int row = lane / kChunks;
     uint8_t* const to[2]{stage.rows[row] + (lane % kChunks ^ row) * 16,
@@ -38,14 +37,14 @@ class RowLoader {
       asm volatile("" : "+l"(column));  // so that it is worked out once
       const int end = rows + (is_double ? half * kPlaces / 2 : 0);
       SENNIT_UNROLL
-      for (int place = half * kPlaces / 2; place < (half + 1) * kPlaces / 2; place += kBatch) {
+      for (int place = half * kPlaces / 2; place < (half + 1) * kPlaces / 2; place += kUnit) {
         if (place >= end) break;
-        uint32_t lines[kBatch / kAtOnce];
+        uint32_t lines[kUnit / kAtOnce];
         SENNIT_UNROLL
-        for (int i = 0; i < kBatch / kAtOnce; ++i)
+        for (int i = 0; i < kUnit / kAtOnce; ++i)
           lines[i] = gpu::from_lane(lines_[place / kLanes], place % kLanes + i * kAtOnce + row);
         SENNIT_UNROLL
-        for (int i = 0; i < kBatch / kAtOnce; ++i)
+        for (int i = 0; i < kUnit / kAtOnce; ++i)
           gpu::copy_or_zero_async(to[i % 2] + (place + i / 2 * 8) * kDepth,
                                   column + uint64_t{lines[i]} * layer.row_stride, first < layer.row_bytes);
       }

@@ -109,7 +109,7 @@ class Schedule {
     return first + passed(first + gpu::lane());
   }
 
-  // A group's tiles differ by one unit at most.
+  // A group's tiles differ by one unit at most. So they keep pace, and find each other's weights in L2.
   SENNIT_DEVICE void share_rows(Job& job, int group, uint32_t down) const {
     job.first_row = shared_.first_rows[group];
     job.rows = shared_.first_rows[group + 1] - job.first_row;

@@ -16,8 +16,8 @@ inline constexpr int kThreads = threads_for(kWide);
 inline constexpr int kConsumers = kThreads - kStages * kLanes;  // threads
 inline constexpr int kGroups = kDepth / kGroup;
 
-// A tile's rows are multiplied in units.
-inline constexpr int kUnit = kWide ? 64 : 16;
+// A group's rows are dealt out to its tiles in units.
+inline constexpr int kUnit = 16;
 inline constexpr int kMostRows = kWide ? 128 : 64;
 inline constexpr int kPlaces = 128;  // for rows, in a stage. A second step has the second half.
 

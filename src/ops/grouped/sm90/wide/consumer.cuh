@@ -22,7 +22,7 @@ class Consumer : Steps {
   template <class Write>
   SENNIT_DEVICE void run(const Product&, const Layer& layer, int rows, int steps, Write write) const {
     Sums sums{};
-    if (warpgroup_ * kUnit < rows) {
+    if (warpgroup_ * kOwnRows < rows) {
       multiply(layer.promotion, steps, sums);
     } else {
       SENNIT_NO_UNROLL
@@ -34,13 +34,15 @@ class Consumer : Steps {
   }
 
  private:
+  static constexpr int kOwnRows = kMostRows / 2;
+
   SENNIT_DEVICE void multiply(Promotion promotion, int steps, Sums& sums) const {
     for_each_fp8_step(promotion, steps, [&]<Promotion kPromotion>(uint32_t stage, int group, auto meanwhile) {
       const StageScales& scales = shared.scales[stage];
       SENNIT_UNROLL
       for (int box = 0; box < 2; ++box) {
         float part[kBox / 2];
-        start_fp8<kPromotion>(part, in_stage(stage, shared.stages[0].rows[warpgroup_ * kUnit]),
+        start_fp8<kPromotion>(part, in_stage(stage, shared.stages[0].rows[warpgroup_ * kOwnRows]),
                               in_stage(stage, shared.stages[0].boxes[box]), group);
         const float* own = scales.rows[kPromotion == Promotion::kFolded ? box : group] + first_row_;
         const float2 of_rows{own[0], own[8]};
