@@ -19,6 +19,14 @@ void share(const CpuStream& stream, int threads, int64_t count, const Task& task
   });
 }
 
+// Calls use(i) for each i below `count`, `step` of them to a task.
+template <class Use>
+void share_in_steps(const CpuStream& stream, int64_t count, int64_t step, const Use& use) {
+  share(stream, stream.threads(), ceil_div(count, step), [&](int /*thread*/, int64_t task) {
+    for (int64_t i = task * step; i < std::min(count, (task + 1) * step); ++i) use(i);
+  });
+}
+
 // The largest of magnitudes given as bits, which no order of arrival changes.
 class Largest {
  public:

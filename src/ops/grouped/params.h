@@ -17,6 +17,8 @@ struct Operand {
   gemm::ScaleFormat format;
   Type type;  // e4m3, or for b pairs of e2m1
 
+  [[nodiscard]] SENNIT_INLINE bool is_mxfp4() const { return type == Type::kE2m1Pair; }
+
   [[nodiscard]] SENNIT_INLINE const uint8_t* line(int index, int group = 0) const {
     return data + group * group_stride + index * line_stride;
   }

@@ -17,7 +17,8 @@ sennit_moe_experts_args read_args(const sennit_moe_experts_args* given) {
 void run_on_gpu(const ExpertsParams& params, device::Device& gpu, void* stream) {
   gpu.check();
   const int sm_count = gpu.sm_count(stream);
-  const auto choose = [&](const auto& op) { return op.choose(shape_of(params), gpu, sm_count); };
+  const pack::Shape shape = shape_of(params);
+  const auto choose = [&](const auto& op) { return op.choose(shape, gpu, sm_count); };
   const Call call{{gpu, stream, sm_count, params}, choose(kSortOp), choose(kSumOp)};
   choose(kProductsOp).launch(call);
 }

@@ -97,7 +97,7 @@ Description<Call> describe_products() {
 
 pack::Shape shape_of(const ExpertsParams& p) {
   const std::array operands{p.x, p.h, p.routed.gate_up, p.routed.down, p.shared.gate_up, p.shared.down};
-  const bool has_mxfp4 = std::ranges::count(operands, Type::kE2m1Pair, &Operand::type) > 0;
+  const bool has_mxfp4 = std::ranges::any_of(operands, &Operand::is_mxfp4);
   return {p.experts,      p.hidden,
           p.routed.width, has_mxfp4 ? 1 : 0,
           p.tokens,       std::ranges::all_of(operands, grouped::sm90::has_narrow_strides) ? 0 : 1};

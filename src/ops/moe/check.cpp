@@ -98,7 +98,7 @@ class Checker {
 
   void lay_out_for_hopper(Arena& arena) {
     using grouped::sm90::kBox, grouped::sm90::kMostParts;
-    if (p_.routed.gate_up.type == Type::kE2m1Pair || p_.shared.gate_up.type == Type::kE2m1Pair)
+    if (p_.routed.gate_up.is_mxfp4() || p_.shared.gate_up.is_mxfp4())
       p_.interleaved_x = arena.take<uint8_t>(int64_t{p_.tokens} * p_.interleaved_bytes());
     p_.partials = arena.take<float>(int64_t{kMostParts} * p_.split_rows() * 2 * kBox);
     p_.tickets = arena.take<uint32_t>(kTickets);
@@ -152,8 +152,7 @@ class Checker {
   // The cast of what `weight` multiplies, and the operand that it makes.
   void plan_cast(int64_t rows, int64_t columns, const Operand& weight, Arena& arena,
                  quantize::QuantizeParams& cast, Operand& operand) const {
-    const bool is_fine =
-        weight.type != Type::kE2m1Pair && weight.format.block.depth_log2 == gemm::k1x32.depth_log2;
+    const bool is_fine = !weight.is_mxfp4() && weight.format.block.depth_log2 == gemm::k1x32.depth_log2;
     const gemm::ScaleBlock block = is_fine ? gemm::k1x32 : gemm::k1x128;
     const int64_t groups = gemm::scale_counts(block, rows, columns).depth;
     cast.q = arena.take<uint8_t>(rows * columns);

@@ -7,13 +7,11 @@
 namespace sennit::grouped::sm90 {
 namespace {
 
-bool is_mxfp4(const Operand& weights) { return weights.type == Type::kE2m1Pair; }
-
 bool varies_in_a_step(const Operand& operand) { return 1 << operand.format.block.depth_log2 < kDepth; }
 
 Promotion promotion_of(const Layer& layer, const Operand& rows, const Operand& weights) {
   if (varies_in_a_step(rows)) return Promotion::kByGroup;
-  if (is_mxfp4(weights)) return Promotion::kFolded;
+  if (weights.is_mxfp4()) return Promotion::kFolded;
   if (varies_in_a_step(weights)) return Promotion::kByGroup;
   const int block = 1 << weights.format.block.lines_log2;
   const bool boxes_lie_in_blocks = block >= layer.n || (block >= kBox && layer.second_box % kBox == 0);
@@ -42,7 +40,7 @@ Layer layer_of(device::Device& gpu, const Operand& rows, const Operand& weights,
   Layer layer{};
   layer.across = divisor(ceil_div(width, pitch));
   if (shape.groups == 0 || shape.k == 0) return layer;
-  const int values_a_byte = is_mxfp4(weights) ? 2 : 1;
+  const int values_a_byte = weights.is_mxfp4() ? 2 : 1;
   layer.map = gpu.map({.data = weights.data,
                        .element_bytes = 1,
                        .rows = shape.n,
@@ -55,7 +53,7 @@ Layer layer_of(device::Device& gpu, const Operand& rows, const Operand& weights,
                        .batch_stride = weights.group_stride});
   layer.rows = rows.data;
   layer.row_stride = static_cast<uint32_t>(rows.line_stride);
-  layer.row_bytes = is_mxfp4(weights) ? round_up(shape.k, kDepth) : shape.k;
+  layer.row_bytes = weights.is_mxfp4() ? round_up(shape.k, kDepth) : shape.k;
   layer.row_scales = table_of(rows);
   layer.weight_scales = table_of(weights);
   layer.weight_type = weights.type;

@@ -46,10 +46,7 @@ class Experts {
 
  private:
   void for_each_row(int64_t rows, int64_t row_values, const auto& use) const {
-    const int64_t step = ceil_div(kValuesPerTask, row_values);
-    share(stream_, stream_.threads(), ceil_div(rows, step), [&](int /*thread*/, int64_t i) {
-      for (int64_t row = i * step; row < std::min(rows, (i + 1) * step); ++row) use(row);
-    });
+    share_in_steps(stream_, rows, ceil_div(kValuesPerTask, row_values), use);
   }
 
   void run_expert(int group, std::span<const int> slots) const {

@@ -9,11 +9,9 @@ namespace {
 // With more, the results fill L2, and it drops weights that were read ahead before they are used.
 constexpr int kMostTokensStreamed = 128;
 
-bool is_mxfp4(const Operand& weight) { return weight.type == Type::kE2m1Pair; }
-
 // The sort writes x in the orders that the weights ask for.
 ExpertsParams with_needed_copies(ExpertsParams p) {
-  const bool has_fp8 = !is_mxfp4(p.routed.gate_up) || (p.has_shared != 0 && !is_mxfp4(p.shared.gate_up));
+  const bool has_fp8 = !p.routed.gate_up.is_mxfp4() || (p.has_shared != 0 && !p.shared.gate_up.is_mxfp4());
   if (!has_fp8) p.cast_x.q = nullptr;
   return p;
 }
@@ -24,7 +22,7 @@ grouped::sm90::Layer layer_of(device::Device& gpu, const ProductCall& call, cons
   if (call.layer == Layers::kDown)
     return grouped::sm90::plain_layer(gpu, p.h, weights.down, {groups, p.hidden, weights.width});
   Operand x = p.x;
-  if (is_mxfp4(weights.gate_up)) {
+  if (weights.gate_up.is_mxfp4()) {
     x.data = p.interleaved_x;
     x.line_stride = p.interleaved_bytes();
   }

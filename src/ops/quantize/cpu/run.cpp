@@ -38,10 +38,7 @@ void run_on_cpu(const QuantizeParams& params, const device::CpuStream& stream, d
   const int64_t height = params.block == Block::k128x128 ? kScaleBlock : 1;
   const int64_t bands = ceil_div(params.rows, height);
   const int64_t step = ceil_div(kCastsPerTask, std::max<int64_t>(height * params.columns, 1));
-  share(stream, stream.threads(), ceil_div(bands, step), [&](int /*thread*/, int64_t i) {
-    for (int64_t band = i * step; band < std::min(bands, (i + 1) * step); ++band)
-      kernels.cast_band(params, band);
-  });
+  share_in_steps(stream, bands, step, [&](int64_t band) { kernels.cast_band(params, band); });
 }
 
 }  // namespace sennit::quantize

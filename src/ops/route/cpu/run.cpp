@@ -63,10 +63,7 @@ void route_token(const RouteParams& p, int64_t token) {
 
 void run_on_cpu(const RouteParams& params, const device::CpuStream& stream) {
   const int64_t step = kScoresPerTask / params.experts;
-  share(stream, stream.threads(), ceil_div<int64_t>(params.tokens, step), [&](int /*thread*/, int64_t i) {
-    for (int64_t token = i * step; token < std::min<int64_t>(params.tokens, (i + 1) * step); ++token)
-      route_token(params, token);
-  });
+  share_in_steps(stream, params.tokens, step, [&](int64_t token) { route_token(params, token); });
 }
 
 }  // namespace sennit::route
