@@ -3,15 +3,14 @@
 import contextlib
 import ctypes
 import functools
-import json
 import math
 import traceback
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
-from pathlib import Path
 
 import torch
 
 from hip.double import library_path
+from pack.manifests import packed_kernels
 from sennit import pack
 from sennit._runtime import native
 
@@ -29,17 +28,6 @@ class _HipLaunch(ctypes.Structure):
         ("params", c_void_p),
         ("params_bytes", c_size_t),
     )
-
-
-@functools.cache
-def packed_kernels(target):
-    """Each kernel's source and defines, from the first pack that has the target."""
-    for found in pack.describe()["packs"]:
-        for packed in json.loads((Path(found["path"]) / "manifest.json").read_text())["targets"]:
-            if packed["target"] == target:
-                objects = packed["objects"]
-                return {name: (o["source"], tuple(o["defines"])) for o in objects for name in o["kernels"]}
-    return {}
 
 
 @functools.cache

@@ -35,10 +35,9 @@ LATENT = {"intermediate_size": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "
 def _deepseek_v4(**options):
     attention = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
     config = transformers.DeepseekV4Config(
-        **COMMON | options,
+        **COMMON | {"o_lora_rank": 16} | options,
         head_dim=32,
         o_groups=2,
-        o_lora_rank=16,
         sliding_window=8,
         layer_types=attention,
         compress_rates={attention[1]: 4, attention[2]: 8},

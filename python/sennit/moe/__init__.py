@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sennit._runtime import calls, fp8_types
 from sennit._runtime.ops import DECLARED
+from sennit.moe import _weights
 
 __all__ = ["Experts", "Scoring", "experts", "prepare", "route"]
 
@@ -24,7 +25,6 @@ _EXPERTS = DECLARED["sennit_moe_experts"]
 _ROUTE_NAMES = {"given_ids": "ids"}
 _ROUTE_OUT_NAMES = _ROUTE_NAMES | {"ids": "out[0]", "shares": "out[1]"}
 _EXPERTS_NAMES = {"shared_gate_up": "shared"}
-_PACKED_TYPES = (torch.int8, torch.float4_e2m1fn_x2)  # as which checkpoints also hold MXFP4
 _ALIGNMENT = 16
 _NO_SHARED = (None,) * 4
 
@@ -146,16 +146,11 @@ def _held(name: str, weights: object) -> tuple[Tensor, ...]:
 
 def _layer(name: str, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """In the types and the layout that C takes, so that no call copies them."""
-    weight = calls.expect_tensor(name, weight).detach()
-    scale = calls.expect_tensor(f"{name}_scale", scale).detach()
-    if weight.dim() == 2:
-        weight, scale = weight[None], scale[None]
-    if weight.dtype in _PACKED_TYPES:
-        weight = weight.view(torch.uint8)
-    if scale.dtype == torch.uint8:
-        scale = scale.view(torch.float8_e8m0fnu)
+    weight, scale = _weights.viewed(
+        calls.expect_tensor(name, weight), calls.expect_tensor(f"{name}_scale", scale)
+    )
     if not weight.is_contiguous() or weight.storage_offset() % _ALIGNMENT:
         weight = weight.clone(memory_format=torch.contiguous_format)
     if weight.dtype == torch.uint8 and scale.dim() == 3 and scale.is_cuda:
-        scale = scale.mT.contiguous().mT  # a step's scales then lie side by side
+        scale = _weights.column_major(scale)
     return weight, scale

@@ -1,8 +1,9 @@
-"""Fuses the hyper-connections of a transformers model in place.
+"""Fuses the hyper-connections of a transformers model in place, and runs its FP8 and MXFP4 layers.
 
 It serves DeepSeek-V4 (`deepseek_v4`), GLM-5 (`glm5_next`) and Hy4 (`hy_v4`, `hy_v4_vl`).
 """
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from torch import nn
 
 from sennit._runtime import torch_private
-from sennit.integrations.transformers import _fused, _modules, _probe, _switch
+from sennit.integrations import _report
+from sennit.integrations.transformers import _fused, _modules, _probe, _quantized, _switch
 from sennit.mhc import _ops as mhc_ops
 
 __all__ = ["Patch", "patch"]
@@ -21,21 +23,27 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 class Patch:
     """What `patch` returns. The model stays patched if this is dropped."""
 
-    def __init__(self, stacks: list[Any]) -> None:
+    def __init__(self, stacks: list[Any], quantized: dict[nn.Module, _switch.Fused]) -> None:
         self._hooks = [stack.register_forward_pre_hook(_offer_to_defer, with_kwargs=True) for stack in stacks]
         self._patched: list[nn.Module] = []
         for stack in stacks:
             for module, function in _replacements(stack):
                 _switch.turn_on(module, function)
                 self._patched.append(module)
+        self._quantized = list(quantized)
+        for module, function in quantized.items():
+            _switch.turn_on(module, function)
+            _quantized.lay_out(module, for_sennit=True)
 
     def remove(self) -> None:
         """Restores the model. A second call does nothing."""
         for hook in self._hooks:
             hook.remove()
-        for module in self._patched:
+        for module in (*self._patched, *self._quantized):
             _switch.turn_off(module)
-        self._hooks, self._patched = [], []
+        for module in self._quantized:
+            _quantized.lay_out(module, for_sennit=False)
+        self._hooks, self._patched, self._quantized = [], [], []
 
 
 def patch(model: nn.Module) -> Patch:
@@ -45,6 +53,9 @@ def patch(model: nn.Module) -> Patch:
     which read the weights of the module that is called. The boundary between two layers is fused too,
     except in calls where the streams there could be seen: with `output_hidden_states`, gradient
     checkpointing, a device map, or hooks on the layers.
+
+    FP8 linear layers, and experts in FP8 or MXFP4, run on Sennit's kernels too: on the CPU and on Hopper,
+    in calls that need no gradient. A warning names those whose format is not served.
 
     Args:
         model: a model that is served, or any module that holds one.
@@ -62,7 +73,19 @@ def patch(model: nn.Module) -> Patch:
             f"model: cannot serve {type(model).__name__}, because {reason}. Sennit serves transformers' "
             f"{', '.join(name.split('.')[2] for name in _modules.MODELING)}."
         )
-    return Patch(stacks)
+    return Patch(stacks, _quantized_modules(stacks))
+
+
+def _quantized_modules(stacks: list[Any]) -> dict[nn.Module, _switch.Fused]:
+    served, left = {}, []
+    for name, module, function in (found for stack in stacks for found in _quantized.modules_of(stack)):
+        if reason := _quantized.obstacle(module):
+            left.append(_report.Finding("quantised module", name, reason))
+        else:
+            served[module] = function
+    if left:
+        warnings.warn(_report.text("transformers", left), stacklevel=3)
+    return served
 
 
 def _replacements(stack: Any) -> Iterator[tuple[nn.Module, _switch.Fused]]:

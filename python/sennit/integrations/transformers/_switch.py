@@ -1,4 +1,4 @@
-"""Switches a decoder layer or a head between its own `forward` and the fused one.
+"""Switches a module between its own `forward` and the fused one.
 
 The fused one is a method of a subclass, so its `self` is the module that is called. Anything bound to an
 instance would lead back to the original from a shallow copy, such as a replica of `nn.DataParallel`.
@@ -23,10 +23,14 @@ def is_on(module: nn.Module) -> bool:
     return _ON in module.__dict__
 
 
+def own_class(module: nn.Module) -> type[nn.Module]:
+    kind: type[nn.Module] = getattr(type(module), "_sennit_base", type(module))
+    return kind
+
+
 def own_forward(module: nn.Module) -> Callable[..., Any]:
     """The function that the fused one stands for."""
-    kind: type[nn.Module] = getattr(type(module), "_sennit_base", type(module))
-    return kind.forward
+    return own_class(module).forward
 
 
 def turn_on(module: nn.Module, fused: Fused) -> None:
