@@ -15,7 +15,8 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 # Or Inductor compiles and runs a probe for each instruction set, which takes longer than its tests.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
-collect_ignore = ["emulator"]  # which runs alone: `pytest tests/emulator`
+# These run alone, by `pytest tests/emulator` and `.ci/engines test`.
+collect_ignore = ["emulator", "integrations/installed"]
 
 # Or a tenth of the time goes into searching PyTorch's own objects for cycles.
 gc.set_threshold(20_000)

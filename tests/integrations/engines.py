@@ -5,10 +5,8 @@ Where the engine is installed, the plugins' tests import all of it instead.
 """
 
 import contextlib
-import functools
 import importlib.metadata
 import sys
-import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -18,21 +16,22 @@ from sennit.bench.mhc.peers.partial_import import Importer
 from sennit.integrations import _plugins
 from sennit.integrations.vllm import _plugin as vllm_plugin
 
-WHEELS = Path(__file__).parents[2] / "build" / "engines"
+INSTALLED = Path(__file__).parents[2] / "build" / "engines"
 FOREIGN = ("msgspec", "psutil", "regex")
 
 
-@functools.cache
-def wheel_of(engine):
-    release = f"{engine}-{_plugins.plugin_for(engine).version}"
-    path = next(WHEELS.glob(f"{release}-*.whl"), None)
-    if path is None:
-        pytest.skip(f"needs the wheel of {release} in build/engines: see docs/integrations.md")
-    return zipfile.Path(path)
+def newest(engine):
+    return _plugins.plugin_for(engine).releases[-1]
+
+
+def folder_of(engine, release=None):
+    name = f"{engine}-{release or newest(engine)}"
+    if not (INSTALLED / name / engine).is_dir():
+        pytest.skip(f"needs {name} in build/engines, which `.ci/engines install` puts there")
+    return INSTALLED / name
 
 
 def file_of(root, module):
-    """Where a module is in a wheel, or belongs in a folder."""
     place = root / module.replace(".", "/")
     package = place / "__init__.py"
     return package if package.exists() else place.parent / f"{place.name}.py"
@@ -40,8 +39,9 @@ def file_of(root, module):
 
 def unpack(engine, modules, folder, version=None, edit=lambda text: text):
     """Lays out some of the release's modules as pip would."""
-    wheel, version = wheel_of(engine), version or _plugins.plugin_for(engine).version
-    files = {file.at: edit(file.read_text("utf-8")) for file in (file_of(wheel, name) for name in modules)}
+    root, version = folder_of(engine), version or newest(engine)
+    paths = (file_of(root, name) for name in modules)
+    files = {path.relative_to(root): edit(path.read_text("utf-8")) for path in paths}
     files[f"{engine}-{version}.dist-info/METADATA"] = f"Name: {engine}\nVersion: {version}\n"
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -77,7 +77,7 @@ def situations(engine):
     """An installed engine cannot be imported twice in a process, so it is tried in one order."""
     try:
         installed = (
-            importlib.metadata.version(engine).partition("+")[0] == _plugins.plugin_for(engine).version
+            importlib.metadata.version(engine).partition("+")[0] in _plugins.plugin_for(engine).releases
         )
     except importlib.metadata.PackageNotFoundError:
         installed = False

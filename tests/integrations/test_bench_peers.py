@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from .engines import wheel_of
+from .engines import folder_of
 
 # TileLang and DeepGEMM only note what is launched.
 PROGRAM = """
@@ -44,9 +44,10 @@ print(json.dumps(found))
 """
 
 
-def test_the_engines_choose_as_they_do_on_hopper():
-    wheels = [wheel_of(engine).root.filename for engine in ("vllm", "sglang")]
-    path = os.pathsep.join([*wheels, *sys.path])
+def test_the_engines_choose_as_they_do_on_hopper(tmp_path):
+    for engine in ("vllm", "sglang"):  # without their dependencies
+        (tmp_path / engine).symlink_to(folder_of(engine) / engine)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
     printed = subprocess.check_output([sys.executable, "-c", PROGRAM], env={**os.environ, "PYTHONPATH": path})
     post, last = "mhc_post_tilelang", "mhc_pre_big_fuse_with_norm_tilelang"
     assert json.loads(printed) == {

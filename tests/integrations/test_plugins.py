@@ -14,7 +14,7 @@ import sennit
 from sennit.integrations import _plugins
 from sennit.integrations._import_hook import after_import
 
-from .engines import file_of, partly_imported, wheel_of
+from .engines import file_of, folder_of, partly_imported
 
 PLUGINS = {engine: _plugins.plugin_for(engine) for engine in ("vllm", "sglang")}
 ENGINES = pytest.mark.parametrize("engine", list(PLUGINS))
@@ -26,12 +26,10 @@ FUNCTIONS = [
 ]
 
 
-def test_ci_downloads_the_releases_that_are_served():
+def test_ci_installs_the_releases_that_are_served():
     """Or else the tests that read them would skip."""
     pins = Path(__file__).with_name("engines.txt").read_text().splitlines()[1:]
-    assert dict(pin.split("==") for pin in pins) == {
-        engine: plugin.version for engine, plugin in PLUGINS.items()
-    }
+    assert pins == [f"{engine}=={each}" for engine, plugin in PLUGINS.items() for each in plugin.releases]
 
 
 @ENGINES
@@ -42,10 +40,13 @@ def test_every_function_is_a_target(engine):
     )
 
 
-@pytest.mark.parametrize(("engine", "module", "name"), FUNCTIONS)
-def test_the_signature_is_the_released_one(engine, module, name):
+@pytest.mark.parametrize(
+    ("engine", "module", "name", "release"),
+    [(*each, release) for each in FUNCTIONS for release in PLUGINS[each[0]].releases],
+)
+def test_the_signature_is_the_released_one(engine, module, name, release):
     """Python builds the released function's signature, so this shares nothing with the plugin's check."""
-    tree = ast.parse(file_of(wheel_of(engine), module).read_text("utf-8"))
+    tree = ast.parse(file_of(folder_of(engine, release), module).read_text("utf-8"))
     definition = next(node for node in tree.body if getattr(node, "name", None) == name)
     definition.body = definition.body[-1:]
     namespace = {}
@@ -74,8 +75,18 @@ def test_without_the_setting_nothing_is_loaded(monkeypatch):
 @ENGINES
 def test_a_misspelt_setting_is_an_error(engine, monkeypatch):
     monkeypatch.setenv(_plugins.SETTING, "1")
-    with pytest.raises(ValueError, match="SENNIT_PLUGINS: expected 'mhc'"):
+    with pytest.raises(
+        ValueError, match="SENNIT_PLUGINS: expected 'all', or a list of mhc, linear, moe, got '1'"
+    ):
         getattr(_plugins, f"load_{engine}")()
+
+
+@pytest.mark.parametrize(
+    ("setting", "parts"),
+    [("all", "mhc linear moe"), ("moe,mhc", "mhc moe"), (" linear, moe,", "linear moe"), (" ", "")],
+)
+def test_the_setting_is_all_or_a_list(setting, parts):
+    assert _plugins.parse(setting) == set(parts.split())
 
 
 def later_release(engine, folder, old="", new=""):
@@ -121,6 +132,18 @@ def test_another_version_with_the_same_signatures_is_served_with_a_warning(engin
     warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert len(warnings) == 1
     assert "this is 99" in warnings[0]
+
+
+@ENGINES
+def test_another_version_keeps_its_own_layers_and_says_so(engine, tmp_path, caplog, monkeypatch):
+    with later_release(engine, tmp_path):
+        monkeypatch.setenv(_plugins.SETTING, "linear,moe")
+        finders = list(sys.meta_path)
+        getattr(_plugins, f"load_{engine}")()
+        assert sys.meta_path == finders
+        assert not [name for name in sys.modules if name.startswith(f"{engine}.")]
+        monkeypatch.undo()
+    assert f"this is 99. So it leaves the linear layers and the experts to {engine}" in caplog.text
 
 
 def test_two_hooks_on_one_module_both_run_and_its_source_stays_readable(tmp_path, monkeypatch):

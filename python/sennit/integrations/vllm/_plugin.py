@@ -1,10 +1,18 @@
-"""What `SENNIT_PLUGINS=mhc` replaces in vLLM."""
+"""What `SENNIT_PLUGINS` replaces in vLLM, and where it hooks in. Nothing here imports vLLM."""
 
+import functools
+import importlib
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from sennit.integrations._plugins import Functions, Plugin
+import sennit
+from sennit.integrations import _report
+from sennit.integrations._import_hook import after_import
+from sennit.integrations._plugins import Parts, Plugin
+from sennit.integrations._rebinding import Functions, wrap
 
 _libraries: list[object] = []  # a torch library that is collected takes its kernels with it
 
@@ -21,8 +29,45 @@ def _override_ops(functions: Functions) -> None:
                     library.impl(name, function, key, allow_override=True)
 
 
+def _hook(parts: Parts) -> None:
+    def into_worker(module: Any) -> None:
+        wrap(module.Worker, "load_model", functools.partial(_load_model, parts))
+        wrap(module.Worker, "execute_model", _execute_model)
+
+    after_import("vllm.v1.worker.gpu_worker", into_worker)
+    after_import(
+        "vllm.v1.worker.gpu.async_utils", lambda each: wrap(each.AsyncOutput, "get_output", _get_output)
+    )
+
+
+def _load_model(parts: Parts, load: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
+    loading = importlib.import_module("sennit.integrations.vllm._loading")
+    with loading.serving(parts, worker.vllm_config):
+        load(worker, *args, **kwargs)
+    loading.report(parts, worker.vllm_config, worker.get_model())
+
+
+def _get_output(get: Callable[[Any], Any], output: Any) -> Any:
+    """A replayed graph calls no op that could report a fault. The step has ended, and its tokens are unsent."""
+    result = get(output)
+    sennit.check()
+    return result
+
+
+def _execute_model(execute: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only one rank gets a step's output. vLLM drops the others' errors, but stops if one of them exits."""
+    try:
+        sennit.check()
+    except RuntimeError as fault:
+        if worker.parallel_config.world_size == 1:
+            raise
+        _report.logger("vllm").critical("Sennit stops this worker: %s", fault)
+        raise SystemExit(1) from fault
+    return execute(worker, *args, **kwargs)
+
+
 PLUGIN = Plugin(
-    version="0.35.0",
+    releases=("0.35.0", "0.36.0"),
     targets={
         "vllm.model_executor.kernels.mhc.tilelang": (
             "hc_head_fused_kernel_tilelang",
@@ -35,5 +80,6 @@ PLUGIN = Plugin(
             "mhc_pre_tilelang",
         ),
     },
+    hook=_hook,
     after_rebinding=_override_ops,
 )

@@ -1,0 +1,44 @@
+"""`fp8.linear` as the block product of SGLang's FP8 method."""
+
+from typing import Any
+
+from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
+from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
+from sglang.srt.layers.quantization.fp8_utils import get_fp8_gemm_runner_backend
+from torch import Tensor
+
+from sennit import fp8
+from sennit.integrations import _support
+
+
+def obstacle(method: Any) -> str | None:
+    if method.use_mxfp8 or method.use_marlin:
+        return "they are in MXFP8, or a setting asks for Marlin"
+    if not (backend := get_fp8_gemm_runner_backend()).is_auto():
+        return f"--fp8-gemm-backend is {backend.value}"
+    return _support.block_obstacle(method.weight_block_size)
+
+
+class SennitLinearMethod(Fp8LinearMethod):
+    """It keeps no copy of a weight or a scale, since SGLang can update those in place and tell no one."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.w8a8_block_fp8_linear = _block_product
+        self.block_fp8_as_mxfp8 = False
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        layer.small_m_w8a16 = False  # a kernel that SGLang would choose before the block product
+
+
+def _block_product(
+    input: Tensor,
+    weight: Tensor,
+    block_size: list[int],
+    weight_scale: Tensor,
+    input_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """The scales' shape gives the block's."""
+    x = input if input_scale is None else (input, input_scale)
+    return fp8.linear(x, weight, weight_scale, bias, batch_invariant=is_batch_invariant_mode_enabled())

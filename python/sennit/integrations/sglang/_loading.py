@@ -1,0 +1,63 @@
+"""What happens as SGLang loads a model: each layer's method is chosen, and then all are reported."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.runtime_context import get_model, process_model_config
+from torch import nn
+
+from sennit.integrations import _report, _support
+from sennit.integrations._plugins import Parts, part_obstacle
+from sennit.integrations.sglang import _experts, _linear
+
+_NOT_FP8 = "they are not FP8 in blocks"
+
+
+def choose_method(parts: Parts, theirs: Any, config: Any, layer: nn.Module) -> Any:
+    """Sennit's, or None to keep SGLang's."""
+    if type(theirs) is Fp8LinearMethod and config.is_checkpoint_fp8_serialized:
+        reason = _deployment_obstacle("linear", parts) or _linear.obstacle(theirs)
+        method: Any = _linear.SennitLinearMethod
+    elif isinstance(layer, FusedMoE) and not isinstance(theirs, UnquantizedFusedMoEMethod):
+        reason = _deployment_obstacle("moe", parts) or _experts.obstacle(layer, config)
+        method = _experts.SennitMoEMethod
+    else:
+        return None
+    vars(layer)["sennit_obstacle"] = reason
+    return None if reason else method(config)
+
+
+def _model_type() -> str:
+    return str(process_model_config().hf_config.model_type)
+
+
+def _deployment_obstacle(part: str, parts: Parts) -> str | None:
+    return part_obstacle(part, parts) or _support.engine_obstacle(_model_type(), get_model().load_format)
+
+
+def report(parts: Parts, model: nn.Module) -> None:
+    lines = [_report.text("SGLang", _findings(model)), _boundary_left(parts)]
+    _report.logger("sglang").info("\n".join(filter(None, lines)))
+
+
+def _findings(model: nn.Module) -> Iterator[_report.Finding]:
+    for name, module in model.named_modules():
+        reason = getattr(module, "sennit_obstacle", _NOT_FP8)
+        if isinstance(module, FusedMoE):
+            yield _report.Finding("MoE layer", name, reason)
+        elif isinstance(module, LinearBase):
+            if reason is None and getattr(module, "keep_plain_weight_layout", False):
+                reason = "the model multiplies by their weights itself"
+            yield _report.Finding("linear layer", name, reason)
+
+
+def _boundary_left(parts: Parts) -> str | None:
+    if reason := part_obstacle("mhc", parts):
+        return f"Sennit leaves the mHC boundary to SGLang, because {reason}."
+    if _model_type() in _support.V4_1:
+        return "Sennit leaves most of V4.1's mHC boundary to SGLang, which has kernels of its own for it."
+    return None

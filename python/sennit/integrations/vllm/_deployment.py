@@ -1,0 +1,28 @@
+"""Whether Sennit serves the layers of the model that vLLM is building."""
+
+from typing import Any
+
+from vllm.config import get_current_vllm_config
+
+from sennit.integrations import _support
+
+
+def model_type(config: Any) -> str:
+    return str(config.model_config.hf_config.model_type)
+
+
+def has_specialized_glm_decode(config: Any) -> bool:
+    if model_type(config) not in _support.GLM_5:
+        return False
+    from vllm.models.glm5next.nvidia.specialized_decode.runtime import specialized_decode_config
+
+    return specialized_decode_config(config) is not None
+
+
+def obstacle() -> str | None:
+    config = get_current_vllm_config()
+    if reason := _support.engine_obstacle(model_type(config), config.load_config.load_format):
+        return reason
+    if has_specialized_glm_decode(config):
+        return 'its specialised GLM-5 decode is on, which --additional-config \'{"decode_backend": "stock"}\' ends'
+    return None

@@ -1,0 +1,110 @@
+"""`fp8.linear` as two of vLLM's linear kernels: for FP8 in blocks, and for MXFP8, as which it loads V4.1."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.kernels.linear.base import LinearKernel
+from vllm.model_executor.utils import replace_parameter
+from vllm.platforms import PlatformEnum
+
+from sennit import fp8
+from sennit.integrations import _support
+from sennit.integrations.vllm import _deployment
+
+_MX_BLOCK = _support.MX_BLOCK[1]
+
+
+class SennitKernel(LinearKernel):
+    """The weight stays as the checkpoint has it."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        reason = _deployment.obstacle()
+        return reason is None, reason
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    def scale_name(self, layer: Any) -> str:
+        return "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale"
+
+    def tensors(self, layer: Any) -> tuple[Tensor, Tensor]:
+        return layer.weight, getattr(layer, self.scale_name(layer))
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return fp8.linear(x, *self.tensors(layer), bias, batch_invariant=self._batch_invariant)
+
+
+class SennitBlockKernel(SennitKernel):
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        reason = _support.block_obstacle(config.weight_quant_key.scale.group_shape)
+        return reason is None, reason
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        weight, scale = (each.data for each in self.tensors(layer))
+        if scale.dtype == torch.uint8:
+            scale = scale.view(torch.float8_e8m0fnu)
+        if getattr(layer, "is_bmm", False) and weight.dim() == 2:
+            # The model hands these to DeepGEMM's einsum itself, so they get the layout that it takes on Hopper.
+            weight, scale = (
+                each.unflatten(0, (layer.bmm_batch_size, -1)) for each in (weight, scale.float())
+            )
+            _serve_output_projection()
+        replace_parameter(layer, "weight", weight)
+        replace_parameter(layer, self.scale_name(layer), scale)
+
+
+class SennitMxfp8Kernel(SennitKernel, kernels.Mxfp8LinearKernel):
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return True, None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """vLLM has repeated the scale of each 32x32 block for each of its rows."""
+        scale = layer.weight_scale.data.view(torch.uint8)
+        if len(scale) == len(layer.weight) and len(scale) % _MX_BLOCK == 0:
+            blocks = scale[::_MX_BLOCK].contiguous()
+            if torch.equal(blocks.repeat_interleave(_MX_BLOCK, 0), scale):
+                scale = blocks
+        replace_parameter(layer, "weight_scale", scale.view(torch.float8_e8m0fnu))
+
+
+def kernel_of(layer: Any) -> Any:
+    """Each of vLLM's methods has its own name for it."""
+    method = getattr(layer, "scheme", layer.quant_method)
+    return getattr(method, "fp8_linear", None) or getattr(method, "kernel", None)
+
+
+@functools.cache
+def register() -> None:
+    for kernel, kind, known in (
+        (SennitBlockKernel, "fp8_block", kernels._POSSIBLE_FP8_BLOCK_KERNELS),
+        (SennitMxfp8Kernel, "mxfp8", kernels._POSSIBLE_MXFP8_KERNELS),
+    ):
+        kernels.register_linear_kernel(kernel, PlatformEnum.CUDA, kind)
+        choices = known[PlatformEnum.CUDA]
+        choices.insert(0, choices.pop())  # it was appended, and the first that fits wins
+
+
+@functools.cache
+def _serve_output_projection() -> None:
+    from vllm.models.deepseek_v4.nvidia.ops import o_proj
+
+    o_proj.fp8_einsum = _grouped_product
+
+
+def _grouped_product(
+    equation: str, x: tuple[Tensor, Tensor], weight: tuple[Tensor, Tensor], out: Tensor, recipe: object
+) -> None:
+    """For the one call in that module, whose equation is "bhr,hdr->bhd". The scales' shapes give the recipe."""
+    fp8.linear(x, *weight, out=out, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))

@@ -1,0 +1,86 @@
+"""What happens around a worker's loading of its model: the parts are registered, and then reported."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.platforms import current_platform
+
+from sennit.integrations import _report, _support
+from sennit.integrations._plugins import Parts, part_obstacle
+from sennit.integrations.vllm import _deployment, _linear, _moe_layers
+
+
+@contextlib.contextmanager
+def serving(parts: Parts, config: Any) -> Iterator[None]:
+    if "linear" in parts:
+        _linear.register()
+    if "moe" in parts:
+        _moe_layers.register()
+    replaced = list(_replaced_kernels(config)) if "mhc" in parts else []
+    for kernel in replaced:
+        kernel.register_warmup = lambda *_, **__: None  # which the layers call, to have it compiled
+    try:
+        yield
+    finally:
+        for kernel in replaced:
+            del kernel.register_warmup
+
+
+def _replaced_kernels(config: Any) -> Iterator[Any]:
+    """Those that only the replaced mHC functions launch."""
+    model_type = _deployment.model_type(config)
+    if model_type not in _support.MODEL_TYPES:
+        return
+    from vllm.model_executor.kernels.mhc import tilelang_kernels, warmup
+
+    yield tilelang_kernels._HC_HEAD_FUSED_TILELANG_KERNEL
+    yield tilelang_kernels._HC_PRENORM_GEMM_TILELANG_KERNEL
+    yield tilelang_kernels._MHC_FUSED_TILELANG_KERNEL
+    yield tilelang_kernels._MHC_POST_TILELANG_KERNEL
+    yield tilelang_kernels._MHC_PRE_BIG_FUSE_TILELANG_KERNEL
+    if model_type not in _support.V4_1 or current_platform.is_device_capability(90):
+        yield from (warmup.HC_PRENORM_GEMM_KERNEL, warmup.MHC_PRE_NORM_KERNEL)
+
+
+def report(parts: Parts, config: Any, model: nn.Module) -> None:
+    with set_current_vllm_config(config):
+        lines = [_report.text("vLLM", _findings(parts, model)), _boundary_left(parts, config)]
+    _report.logger("vllm").info("\n".join(filter(None, lines)))
+
+
+def _findings(parts: Parts, model: nn.Module) -> Iterator[_report.Finding]:
+    for name, module in model.named_modules():
+        if isinstance(module, LinearBase):
+            yield _report.Finding("linear layer", name, _linear_obstacle(parts, module))
+        elif isinstance(module, RoutedExperts):
+            reason = getattr(module, "sennit_obstacle", f"their class is {type(module).__name__}")
+            yield _report.Finding("MoE layer", module.layer_name, part_obstacle("moe", parts) or reason)
+
+
+def _linear_obstacle(parts: Parts, layer: Any) -> str | None:
+    kernel = _linear.kernel_of(layer)
+    if isinstance(kernel, _linear.SennitKernel):
+        return None
+    if kernel is None or getattr(layer, "weight_block_size", None) is None:
+        return "they are not FP8 in blocks"
+    return (
+        part_obstacle("linear", parts)
+        or _deployment.obstacle()
+        or _support.block_obstacle(layer.weight_block_size)
+        or f"the model or a setting asks for {type(kernel).__name__}"
+    )
+
+
+def _boundary_left(parts: Parts, config: Any) -> str | None:
+    if reason := part_obstacle("mhc", parts):
+        return f"Sennit leaves the mHC boundary to vLLM, because {reason}."
+    if _deployment.model_type(config) in _support.V4_1:
+        return "Sennit leaves V4.1's mHC boundary in small batches to vLLM, which has it on two streams."
+    if _deployment.has_specialized_glm_decode(config):
+        return "Sennit leaves the mHC boundary in decode steps to vLLM's specialised GLM-5 decode."
+    return None

@@ -1,0 +1,268 @@
+"""vLLM builds its own models, and loads them from disk, with `SENNIT_PLUGINS=all`."""
+
+import contextlib
+import logging
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import sennit
+from fp8.cases import activations, l2_error
+from moe.checks import BOUND
+from sennit import fp8
+from sennit.integrations import _support
+
+from ..calls import Launches
+from . import checkpoint
+from . import vllm_on_cpu as engine
+from .checkpoint import ATTENTION, CHECKPOINTS
+
+engine.start()
+
+EACH_MODEL = pytest.mark.parametrize("name", CHECKPOINTS)
+BF16 = 2.0**-8  # the most that rounding to it changes
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Returns the configuration, the model, the kernels to compile and what Sennit logged."""
+    from vllm.config import set_current_vllm_config
+
+    records, handler, logger = [], logging.Handler(), logging.getLogger("vllm.sennit")
+    handler.emit = records.append
+
+    def load(name, **arguments):
+        config = engine.configure(CHECKPOINTS[name].write(tmp_path), **arguments)
+        stack.enter_context(engine.process_groups(config, tmp_path / "rendezvous"))
+        logger.addHandler(handler)
+        stack.callback(logger.removeHandler, handler)
+        loaded = engine.load(config)
+        stack.enter_context(set_current_vllm_config(config))
+        (report,) = (each.getMessage() for each in records if "layer" in each.getMessage())
+        return config, *loaded, report
+
+    with contextlib.ExitStack() as stack:
+        yield load
+
+
+def assert_dense_layers_are_right(model, name, seed=0):
+    for layer_name in ("fused_wqa_wkv", "wq_b", "wo_b"):
+        layer = engine.named(model, f"attn.{layer_name}")
+        x = activations("cpu", 5, layer.input_size)
+        with Launches() as launches:
+            got = layer(x)
+        assert launches.counts == {"sennit_fp8_linear": 1}
+        got = got[0] if isinstance(got, tuple) else got
+        assert got.dtype == torch.bfloat16
+        assert l2_error(got, CHECKPOINTS[name].product(layer_name, x, seed)) < BF16
+
+
+def assert_experts_are_right(config, model, name, seed=0):
+    case = CHECKPOINTS[name].moe_case(seed=seed)
+    with Launches() as launches:
+        got = engine.run_moe(config, model, case)
+    assert l2_error(got, case.values()) < BOUND
+    return launches.counts
+
+
+@EACH_MODEL
+def test_the_layers_are_served_from_the_checkpoints_format(load, name):
+    config, model, _, report = load(name)
+    assert_experts_are_right(config, model, name)
+    assert "Sennit serves 1 MoE layer (experts)." in report
+    assert re.search(r"Sennit serves \d+ linear layers \(.*gate_up_proj, down_proj\)", report)
+    assert re.search(r"leaves .*gate\) to vLLM, because they are not FP8 in blocks", report)
+    if name != "GLM-5":
+        assert_dense_layers_are_right(model, name)
+
+
+@EACH_MODEL
+def test_the_shared_expert_rides_along(load, name):
+    config, model, *_ = load(name)
+    with mock.patch.object(engine.moe_block(model).shared_experts, "forward", side_effect=AssertionError):
+        assert_experts_are_right(config, model, name)
+
+
+@pytest.mark.parametrize("name", ["V4", "V4 base"])
+def test_the_grouped_output_projection_takes_vllms_own_cast(load, name):
+    """That cast is fused with RoPE. It lays the groups apart, with the scales by columns."""
+    from vllm.models.deepseek_v4.nvidia.ops import o_proj
+
+    _, model, *_ = load(name)
+    (rank, width), groups = ATTENTION["wo_a"]["wo_a"], checkpoint.GROUPS
+    x = activations("cpu", 5 * groups, width).unflatten(0, (groups, 5))
+    q, scale = (torch.stack(each) for each in zip(*(fp8.quantize(rows) for rows in x), strict=True))
+    cast = q.transpose(0, 1), scale.mT.contiguous().permute(2, 0, 1)
+    attention = engine.named(model, ".attn")
+    sizes = dict.fromkeys(["heads_per_group", "nope_dim", "rope_dim"])
+    with mock.patch.object(o_proj, "fused_inv_rope_fp8_quant", return_value=cast), Launches() as launches:
+        got = o_proj.deep_gemm_fp8_o_proj(
+            *(x, None, None, attention.wo_a, lambda z: z),
+            **sizes,
+            n_groups=groups,
+            o_lora_rank=rank // groups,
+            einsum_recipe=attention._einsum_recipe,
+            tma_aligned_scales=attention._tma_aligned_scales,
+        )
+    assert sum(launches.counts.values()) == 1
+    products = [CHECKPOINTS[name].product("wo_a", rows, scale_format="f32") for rows in x]
+    expected = torch.cat([each.chunk(groups, 1)[group] for group, each in enumerate(products)], 1)
+    assert l2_error(got, expected) < BF16
+
+
+def test_v41s_scales_return_to_their_blocks_unless_rows_differ(load):
+    _, model, _, report = load("V4.1")
+    layer = engine.named(model, "attn.wo_b")
+    rows, columns = layer.weight.shape
+    assert layer.weight_scale.shape == (rows // 32, columns // 32)
+    x = activations("cpu", 5, columns)
+    before = layer(x)
+
+    scale = layer.weight_scale.view(torch.uint8).repeat_interleave(32, 0)
+    scale[33] += 1
+    layer.weight_scale = torch.nn.Parameter(scale, requires_grad=False)
+    layer.quant_method.process_weights_after_loading(layer)
+    before[:, 33] *= 2
+    assert l2_error(layer(x), before.double()) < BF16
+    assert re.search(r"leaves 1 linear layer \(wo_a\).*\n.*V4.1's mHC boundary in small batches", report)
+
+
+@pytest.mark.parametrize("name", ["V4", "V4 base", "V4.1"])
+def test_reloaded_weights_land_where_a_graph_reads_them(load, name):
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+    config, model, *_ = load(name)
+    places = {key: (each.data_ptr(), each.stride()) for key, each in model.named_parameters()}
+    initialize_layerwise_reload(model)
+    model.load_weights(CHECKPOINTS[name].tensors(seed=7).items())
+    finalize_layerwise_reload(model, config.model_config)
+    assert places == {key: (each.data_ptr(), each.stride()) for key, each in model.named_parameters()}
+    assert_dense_layers_are_right(model, name, seed=7)
+    assert_experts_are_right(config, model, name, seed=7)
+
+
+@pytest.mark.parametrize("name", ["V4", "V4 base"])
+def test_experts_that_the_load_balancer_swaps_are_followed(load, name):
+    config, model, *_ = load(name)
+    for each in engine.moe_block(model).experts.get_expert_weights():
+        each.view(torch.uint8).copy_(each.view(torch.uint8).flip(0))
+    case = CHECKPOINTS[name].moe_case()
+    swapped = case.replace(ids=torch.where(case.ids < 0, -1, checkpoint.EXPERTS - 1 - case.ids))
+    assert l2_error(engine.run_moe(config, model, swapped), case.values()) < BOUND
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("name", ["V4", "V4.1"])
+def test_a_dense_layer_compiles_once_for_any_batch(load, name):
+    layer = engine.named(load(name)[1], "attn.wo_b")
+    compiled = torch.compile(lambda x: layer(x), fullgraph=True)
+    first, second = (activations("cpu", tokens, layer.input_size) for tokens in (5, 9))
+    torch._dynamo.mark_dynamic(first, 0)
+    assert torch.equal(compiled(first), layer(first))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(compiled(second), layer(second))
+
+
+def test_batch_invariance_is_passed_on(load, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    config, model, *_ = load("V4 base")
+    with (
+        mock.patch.object(fp8, "linear", wraps=fp8.linear) as linear,
+        mock.patch.object(sennit.moe, "experts", wraps=sennit.moe.experts) as experts,
+    ):
+        assert_dense_layers_are_right(model, "V4 base")
+        assert_experts_are_right(config, model, "V4 base")
+    assert {call.kwargs["batch_invariant"] for call in linear.mock_calls + experts.mock_calls} == {True}
+
+
+@EACH_MODEL
+def test_no_replaced_mhc_kernel_is_compiled(load, name):
+    def for_mhc(kernels):
+        return [each for each in kernels if ".kernels.mhc." in type(each).__module__]
+
+    config, _, kernels, _ = load(name)
+    assert kernels
+    assert not for_mhc(kernels)
+    config.compilation_config.static_forward_context.clear()
+    with mock.patch("sennit.integrations.vllm._loading._replaced_kernels", return_value=[]):
+        assert for_mhc(engine.load(config)[1])
+
+
+@pytest.fixture
+def unloaded():
+    """vLLM's own back ends need a GPU to prepare their weights."""
+    with mock.patch("vllm.model_executor.model_loader.base_loader.process_weights_after_loading"):
+        yield
+
+
+@pytest.mark.usefixtures("unloaded")
+@pytest.mark.parametrize(
+    ("arguments", "left"),
+    [
+        ({"moe_backend": "triton"}, "1 MoE layer .* because --moe-backend is triton"),
+        ({"linear_backend": "triton"}, "6 linear layers .* a setting asks for Triton"),
+        ({"enable_lora": True}, "1 MoE layer .* because LoRA adapts them"),
+    ],
+)
+def test_a_users_own_choice_wins_and_the_log_says_so(load, arguments, left):
+    _, model, _, report = load("V4 base", **arguments)
+    assert re.search(f"Sennit leaves {left}", report)
+    assert engine.moe_block(model).experts.shared_experts is not None
+
+
+def test_without_sennits_dense_layers_the_shared_expert_runs_beside_the_others(load):
+    from sennit.integrations.vllm import _moe_layers
+
+    with mock.patch.object(_moe_layers, "_can_ride", return_value=False):
+        config, model, *_ = load("V4 base")
+    case = CHECKPOINTS["V4 base"].moe_case()
+    routed = case.replace(shared=None)
+    beside = engine.run_moe(config, model, case) - engine.moe_block(model).shared_experts(case.x)
+    assert l2_error(beside, routed.values()) < 2 * BOUND  # vLLM rounds both, and then their sum
+
+
+@pytest.mark.usefixtures("unloaded")
+@pytest.mark.parametrize("obstacle", ["card", "model", "glm"])
+def test_elsewhere_every_layer_stays_vllms(load, obstacle):
+    runtime = "vllm.models.glm5next.nvidia.specialized_decode.runtime"
+    change, reason = {
+        "card": (mock.patch.object(_support, "card_obstacle", lambda: "it is an A100"), "it is an A100"),
+        "model": (mock.patch.object(_support, "MODEL_TYPES", ()), "the model is a glm5_next_text, and not"),
+        "glm": (mock.patch(f"{runtime}.specialized_decode_config"), "its specialised GLM-5 decode is on"),
+    }[obstacle]
+    import vllm.models.glm5next  # noqa: F401 (which keeps its own function)
+
+    with change:
+        _, model, _, report = load("GLM-5")
+    assert "Sennit serves" not in report
+    assert report.count(f"because {reason}") == 2
+    assert not any("sennit" in type(getattr(each, "quant_method", 0)).__module__ for each in model.modules())
+
+
+@pytest.fixture
+def fault():
+    with mock.patch.object(sennit, "check", side_effect=RuntimeError("a wait ran out")) as check:
+        yield check
+
+
+def test_a_fault_is_raised_after_the_step_has_ended_and_before_its_tokens_leave(fault):
+    from vllm.v1.worker.gpu.async_utils import AsyncOutput
+
+    output = mock.MagicMock()
+    output._has_fault = None
+    with pytest.raises(RuntimeError, match="a wait ran out"):
+        AsyncOutput.get_output(output)
+    output.copy_event.synchronize.assert_called_once()
+
+
+@pytest.mark.parametrize(("ranks", "error"), [(1, RuntimeError), (2, SystemExit)])
+def test_a_fault_on_any_rank_stops_its_next_step(fault, ranks, error):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    worker = mock.MagicMock()
+    worker.parallel_config.world_size = ranks
+    with pytest.raises(error):
+        Worker.execute_model(worker, mock.MagicMock())
+    worker.model_runner.execute_model.assert_not_called()
