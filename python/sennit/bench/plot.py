@@ -26,7 +26,7 @@ _PEERS = tuple(
         strict=True,
     )
 )
-_SETTINGS: Any = {
+SETTINGS: Any = {
     "font.size": 8.5,
     "axes.titlesize": 9,
     "axes.spines.top": False,
@@ -58,7 +58,7 @@ def draw(reports: Sequence[Report], path: Path) -> None:
         cells.insert(0, (_times, *cells[0][1:]))
     columns = min(len(cells), _MOST_COLUMNS, max(2, len(_panels(reports[0]))))
     lines = -(-len(cells) // columns)
-    with matplotlib.rc_context(_SETTINGS):
+    with matplotlib.rc_context(SETTINGS):
         size = (max(6.6, _PANEL_INCHES[0] * columns), _PANEL_INCHES[1] * lines + 0.8)
         figure = Figure(figsize=size, layout="constrained")
         figure.suptitle(f"{common}\n{reports[0].machine}", fontsize=9.5)

@@ -26,6 +26,7 @@ _SUITES = {
     "comm": "comm.suite",
     "partition": "partition.suite",
     "model": "model.suite",
+    "engine": "engine.suite",
 }
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "post_pre")
 _MOE_CASES = ("mxfp4-experts", "mxfp4-width", "fp8-experts", "fp8-width", "route")
@@ -103,12 +104,44 @@ def register(subparsers: Any) -> None:
     comm.add_argument("--table", type=_output, metavar="FILE", help="time each kernel, and record the best")
     parser.add_argument_group("partition", "--tokens and --hidden size the transformer that is trained.")
     parser.add_argument_group("model", "transformers' DeepSeek-V4, patched; --tokens is a training step's.")
+    _add_engine_arguments(parser.add_argument_group("engine", "Steps in vLLM; --tokens gives the batches."))
     parser.set_defaults(run=functools.partial(run, parser))
+
+
+def _add_engine_arguments(group: Any) -> None:
+    group.add_argument("--experts", choices=("mxfp4", "fp8"), default="mxfp4", help="default: %(default)s")
+    group.add_argument("--layers", type=_count, metavar="N", help="default: 43, or 24 with FP8 experts")
+    group.add_argument(
+        "--plugins",
+        nargs="+",
+        default=["all"],
+        metavar="SETTING",
+        help="values of SENNIT_PLUGINS, each of which gets an engine; default: all",
+    )
+    group.add_argument(
+        "--moe-backend",
+        nargs="+",
+        default=["auto"],
+        metavar="NAME",
+        help="vLLM's back ends, each of which gets a stock engine; default: auto",
+    )
+    group.add_argument("--logs", type=Path, metavar="FOLDER", help="for the engines'; default: a new one")
+    group.add_argument(
+        "--timeout",
+        type=_count,
+        default=1200,
+        metavar="SECONDS",
+        help="for an engine to start, and again to be timed; default: %(default)s",
+    )
 
 
 def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from sennit.bench import machine, report
 
+    if args.saved and args.op == "engine":
+        from sennit.bench.engine.suite import show_saved
+
+        return show_saved(args)
     if args.saved:
         saved = report.read_json(args.saved, args.peers, {"T": args.tokens, "H": args.hidden})
         status = _present(saved, args.plot)
@@ -160,6 +193,12 @@ def _sizes(step: int) -> Callable[[str], list[int]]:
         return [int(word) for word in words]
 
     return parse
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
 
 
 def _peers(text: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""`sennit bench engine`: whole steps of a model in vLLM, stock and with the plugin."""
