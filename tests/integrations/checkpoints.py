@@ -76,7 +76,7 @@ def write(folder, recipe):
 
 
 def load(kind, folder, device="cpu", **options):
-    """Where it sees no GPU, transformers would widen the weights, having no kernels of its own for the CPU."""
+    """Where it sees no GPU, transformers would widen the weights, as it has no kernels for the CPU."""
     quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
     with mock.patch.object(quantizer, "validate_environment"):
         model, keys = kind.from_pretrained(folder, device_map=device, output_loading_info=True, **options)

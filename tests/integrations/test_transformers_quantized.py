@@ -173,8 +173,8 @@ def test_a_call_that_needs_a_gradient_runs_transformers_own_code_on_row_major_sc
         assert not any(each.requires_grad for each in run(x, heads, shares))
     assert launches.counts == {"sennit_fp8_linear": 2, "sennit_moe_experts": 1}
     with (
-        mock.patch.object(theirs.FP8Linear, "forward", lambda *_: "linear"),
-        mock.patch.object(theirs.FP8GroupedLinear, "forward", lambda *_: "grouped"),
+        mock.patch.object(theirs.FP8Linear, "forward", return_value="linear"),
+        mock.patch.object(theirs.FP8GroupedLinear, "forward", return_value="grouped"),
         mock.patch.object(theirs.FP8Experts, "forward", lambda self, *_: self.down_proj_scale_inv.stride(2)),
     ):
         assert run(x.clone().requires_grad_(), heads.requires_grad_(), shares) == ("linear", "grouped", 1)

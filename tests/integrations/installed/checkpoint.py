@@ -11,6 +11,7 @@ from fp8.layers import E8M0, dequantize
 from moe.cases import FORMATS, Case, Layers, Weight, random_weight, seeded
 
 HIDDEN, EXPERTS, TOP_K, LIMIT, RANK, HEADS, GROUPS, HEAD = 512, 4, 2, 1.5, 256, 16, 2, 512
+BF16 = 2.0**-8  # the most that rounding to it changes
 
 _COMMON = {
     "dtype": "bfloat16",
@@ -22,23 +23,21 @@ _COMMON = {
     "n_shared_experts": 1,
     "num_experts_per_tok": TOP_K,
     "swiglu_limit": LIMIT,
+    "routed_scaling_factor": 1.5,
     "topk_method": "noaux_tc",
     "num_nextn_predict_layers": 0,
     "num_attention_heads": HEADS,
     "q_lora_rank": RANK,
     "pad_token_id": 0,
 }
-_V4 = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4"}
-_V4 |= {"o_groups": GROUPS, "o_lora_rank": RANK, "compress_ratios": [0]}
-_V4_1 = _V4 | {
-    "architectures": ["DeepseekV41ForCausalLM"],
-    "model_type": "deepseek_v41",
-    "hidden_act": "silu",
-}
-_V4_1 |= {"head_dim": HEAD, "qk_rope_head_dim": 64, "num_key_value_heads": 1, "sliding_window": 128}
-_V4_1 |= {"hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, "rms_norm_eps": 1e-6, "norm_topk_prob": True}
-_V4_1 |= {"index_topk": 512, "kv_source_layer_ids": [0], "index_source_layer_ids": [0], "rope_theta": 1e4}
-_V4_1 |= {"compress_ratios": [1], "compress_rope_theta": 1e4, "index_n_heads": 32, "index_head_dim": 128}
+_V4 = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "hidden_act": "silu"}
+_V4 |= {"o_groups": GROUPS, "o_lora_rank": RANK, "compress_ratios": [0], "norm_topk_prob": True}
+_V4 |= {"head_dim": HEAD, "qk_rope_head_dim": 64, "num_key_value_heads": 1, "sliding_window": 128}
+_V4 |= {"hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, "rms_norm_eps": 1e-6}
+_V4 |= {"index_topk": 512, "index_n_heads": 32, "index_head_dim": 128}
+_V4 |= {"rope_theta": 1e4, "compress_rope_theta": 1e4, "scoring_func": "sqrtsoftplus"}
+_V4_1 = _V4 | {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41"}
+_V4_1 |= {"compress_ratios": [1], "kv_source_layer_ids": [0], "index_source_layer_ids": [0]}
 _GLM = {
     "architectures": ["Glm5NextForCausalLM"],
     "model_type": "glm5_next_text",

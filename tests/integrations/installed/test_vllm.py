@@ -17,12 +17,11 @@ from sennit.integrations import _support
 from ..calls import Launches
 from . import checkpoint
 from . import vllm_on_cpu as engine
-from .checkpoint import ATTENTION, CHECKPOINTS
+from .checkpoint import ATTENTION, BF16, CHECKPOINTS
 
 engine.start()
 
 EACH_MODEL = pytest.mark.parametrize("name", CHECKPOINTS)
-BF16 = 2.0**-8  # the most that rounding to it changes
 
 
 @pytest.fixture
@@ -228,7 +227,7 @@ def test_without_sennits_dense_layers_the_shared_expert_runs_beside_the_others(l
 def test_elsewhere_every_layer_stays_vllms(load, obstacle):
     runtime = "vllm.models.glm5next.nvidia.specialized_decode.runtime"
     change, reason = {
-        "card": (mock.patch.object(_support, "card_obstacle", lambda: "it is an A100"), "it is an A100"),
+        "card": (mock.patch.object(_support, "card_obstacle", return_value="it is an A100"), "it is an A100"),
         "model": (mock.patch.object(_support, "MODEL_TYPES", ()), "the model is a glm5_next_text, and not"),
         "glm": (mock.patch(f"{runtime}.specialized_decode_config"), "its specialised GLM-5 decode is on"),
     }[obstacle]

@@ -1,9 +1,11 @@
 """The whole of an installed vLLM, told that it runs on an H100, with its tensors on the CPU.
 
-It builds and loads its own models. Its GPU kernels cannot run, so attention is not called, and the routing is given.
+It builds and loads its own models. Its GPU kernels cannot run, so attention is not called, and the routing
+is given.
 """
 
 import contextlib
+import functools
 import os
 import site
 import sys
@@ -35,11 +37,13 @@ class Hopper(Platform):
     num_compute_units = classmethod(lambda *_, **__: 132)
     supports_fp8 = classmethod(lambda _: True)
     import_kernels = classmethod(lambda _: None)
+    get_device_communicator_cls = classmethod(lambda _: f"{__package__}.vllm_gloo.Communicator")
 
 
-def start(setting="all"):
-    """Once in a process, before any other part of vLLM is imported."""
-    os.environ.update(SENNIT_PLUGINS=setting, VLLM_DISABLE_SHARED_EXPERTS_STREAM="1", VLLM_NO_USAGE_STATS="1")
+@functools.cache
+def start():
+    """Before any other part of vLLM is imported."""
+    os.environ.update(SENNIT_PLUGINS="all", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1", VLLM_NO_USAGE_STATS="1")
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
     site.addsitedir(Path(vllm.__file__).parents[1])  # CuTe DSL needs its .pth file read
     vllm.platforms._current_platform = Hopper()
@@ -75,9 +79,12 @@ def process_groups(config, rendezvous, rank=0):
     from vllm.config import set_current_vllm_config
 
     parallel = config.parallel_config
+    torch.distributed.init_process_group(
+        "gloo", f"file://{rendezvous}", rank=rank, world_size=parallel.world_size_across_dp
+    )
     with set_current_vllm_config(config):
         distributed.init_distributed_environment(
-            parallel.world_size, rank, f"file://{rendezvous}", rank, "gloo"
+            parallel.world_size, rank % parallel.world_size, local_rank=rank, backend="gloo"
         )
         distributed.initialize_model_parallel(parallel.tensor_parallel_size)
     try:
@@ -125,7 +132,7 @@ def run_moe(config, model, case, tokens_across_dp=None):
         mock.patch.object(
             block.gate, "forward", lambda x: (x.new_zeros(len(x), block.n_routed_experts), None)
         ),
-        mock.patch.object(block.experts.router, "_compute_routing", lambda *_, **__: (case.shares, case.ids)),
+        mock.patch.object(block.experts.router, "_compute_routing", return_value=(case.shares, case.ids)),
         set_forward_context(None, config, num_tokens=tokens, num_tokens_across_dp=tokens_across_dp),
         torch.inference_mode(),
     ):

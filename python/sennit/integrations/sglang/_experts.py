@@ -33,8 +33,8 @@ def _obstacles(layer: Any, config: Any) -> Iterator[str | None]:
     runner, backend = layer.moe_runner_config, utils.get_moe_runner_backend()
     if not config.is_checkpoint_fp8_serialized or config.use_mxfp8 or config.dequant_fp4_to_fp8:
         yield "they are in MXFP8, or are cast as they are loaded"
-    # SGLang has by now put its default for MXFP4 in place of "auto".
-    if not (backend.is_auto() or (config.is_fp4_experts and backend.is_flashinfer_mxfp4())):
+    is_default = backend.is_flashinfer_mxfp4() and not utils.is_moe_runner_backend_explicit(backend)
+    if not (backend.is_auto() or (config.is_fp4_experts and is_default)):
         yield f"--moe-runner-backend is {backend.value}"
     if not (exchange := utils.get_moe_a2a_backend()).is_none():
         yield f"their tokens travel by {exchange.value}"
@@ -42,6 +42,8 @@ def _obstacles(layer: Any, config: Any) -> Iterator[str | None]:
         yield "LoRA may adapt them"
     if get_exec().moe.enable_paged_experts or get_exec().moe.kt_weight_path or get_parallel().dwdp_size > 1:
         yield "some of their weights lie on the host or on other ranks"
+    if get_exec().moe.enforce_shared_experts_fusion:  # with which its router by table cannot scale the shares
+        yield "--enforce-shared-experts-fusion is set"
     variants = (runner.gemm1_alpha, runner.gemm1_beta, runner.gemm1_clamp_limit)
     if runner.activation != "silu" or not runner.is_gated or any(each is not None for each in variants):
         yield "their activation is not a clamped SwiGLU"

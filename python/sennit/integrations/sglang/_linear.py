@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
-from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
+from sglang.srt.layers.quantization import fp8 as sglang_fp8
 from sglang.srt.layers.quantization.fp8_utils import get_fp8_gemm_runner_backend
 from torch import Tensor
 
@@ -19,8 +19,11 @@ def obstacle(method: Any) -> str | None:
     return _support.block_obstacle(method.weight_block_size)
 
 
-class SennitLinearMethod(Fp8LinearMethod):
-    """It keeps no copy of a weight or a scale, since SGLang can update those in place and tell no one."""
+class Fp8LinearMethod(sglang_fp8.Fp8LinearMethod):
+    """It has its base's name, by which SGLang chooses how to load the weights.
+
+    It keeps no copy of a weight or a scale, since SGLang can update those in place and tell no one.
+    """
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

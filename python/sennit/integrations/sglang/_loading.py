@@ -21,7 +21,7 @@ def choose_method(parts: Parts, theirs: Any, config: Any, layer: nn.Module) -> A
     """Sennit's, or None to keep SGLang's."""
     if type(theirs) is Fp8LinearMethod and config.is_checkpoint_fp8_serialized:
         reason = _deployment_obstacle("linear", parts) or _linear.obstacle(theirs)
-        method: Any = _linear.SennitLinearMethod
+        method: Any = _linear.Fp8LinearMethod
     elif isinstance(layer, FusedMoE) and not isinstance(theirs, UnquantizedFusedMoEMethod):
         reason = _deployment_obstacle("moe", parts) or _experts.obstacle(layer, config)
         method = _experts.SennitMoEMethod
@@ -36,7 +36,8 @@ def _model_type() -> str:
 
 
 def _deployment_obstacle(part: str, parts: Parts) -> str | None:
-    return part_obstacle(part, parts) or _support.engine_obstacle(_model_type(), get_model().load_format)
+    load_format = get_model().load_format if get_model().weight_cache_mode == "off" else "ipc_cache"
+    return part_obstacle(part, parts) or _support.engine_obstacle(_model_type(), load_format)
 
 
 def report(parts: Parts, model: nn.Module) -> None:

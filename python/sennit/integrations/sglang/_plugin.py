@@ -20,7 +20,7 @@ def _hook(parts: Parts) -> None:
         loading().report(parts, runner.model)
 
     def check(*_: object, **__: object) -> None:
-        """A replayed graph calls no op that could report a fault. The step has ended, and its tokens are unsent."""
+        """A replayed graph calls no op that could report a fault. The step's tokens are still unsent."""
         sennit.check()
 
     for target, hook, when in (

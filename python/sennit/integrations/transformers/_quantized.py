@@ -19,7 +19,11 @@ _SCALES = ("gate_up_proj_scale_inv", "down_proj_scale_inv")
 def modules_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, _switch.Fused]]:
     """By name, each with its replacement. A subclass counts only if it keeps the `forward`."""
     source = sys.modules.get(_SOURCE)
-    replacements = {"FP8Linear": _linear, "FP8GroupedLinear": _grouped_linear, "FP8Experts": _experts}
+    replacements: dict[str, _switch.Fused] = {
+        "FP8Linear": _linear,
+        "FP8GroupedLinear": _grouped_linear,
+        "FP8Experts": _experts,
+    }
     by_class = {getattr(source, name, None): function for name, function in replacements.items()}
     for name, module in model.named_modules():
         owner = next(kind for kind in _switch.own_class(module).__mro__ if "forward" in vars(kind))
@@ -30,7 +34,7 @@ def modules_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, _switch.Fused
 def obstacle(module: Any) -> str | None:
     if module.activation_scheme != "dynamic":
         return f"their activations' scales are {module.activation_scheme}"
-    if not isinstance(module, nn.Linear):
+    if hasattr(module, "has_gate"):
         return _experts_obstacle(module)
     if hasattr(module, "n_groups"):
         return _support.block_obstacle(module.block_size, module.out_features // module.n_groups)

@@ -24,5 +24,5 @@ def obstacle() -> str | None:
     if reason := _support.engine_obstacle(model_type(config), config.load_config.load_format):
         return reason
     if has_specialized_glm_decode(config):
-        return 'its specialised GLM-5 decode is on, which --additional-config \'{"decode_backend": "stock"}\' ends'
+        return 'its specialised GLM-5 decode is on: --additional-config needs "decode_backend": "stock"'
     return None

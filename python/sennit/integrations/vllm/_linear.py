@@ -55,7 +55,7 @@ class SennitBlockKernel(SennitKernel):
         if scale.dtype == torch.uint8:
             scale = scale.view(torch.float8_e8m0fnu)
         if getattr(layer, "is_bmm", False) and weight.dim() == 2:
-            # The model hands these to DeepGEMM's einsum itself, so they get the layout that it takes on Hopper.
+            # The model hands these to DeepGEMM's einsum itself, so they get its layout for Hopper.
             weight, scale = (
                 each.unflatten(0, (layer.bmm_batch_size, -1)) for each in (weight, scale.float())
             )
@@ -106,5 +106,5 @@ def _serve_output_projection() -> None:
 def _grouped_product(
     equation: str, x: tuple[Tensor, Tensor], weight: tuple[Tensor, Tensor], out: Tensor, recipe: object
 ) -> None:
-    """For the one call in that module, whose equation is "bhr,hdr->bhd". The scales' shapes give the recipe."""
+    """For that module's one call, whose equation is "bhr,hdr->bhd". The scales' shapes give the recipe."""
     fp8.linear(x, *weight, out=out, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))

@@ -48,7 +48,7 @@ def _load_model(parts: Parts, load: Callable[..., None], worker: Any, *args: Any
 
 
 def _get_output(get: Callable[[Any], Any], output: Any) -> Any:
-    """A replayed graph calls no op that could report a fault. The step has ended, and its tokens are unsent."""
+    """A replayed graph calls no op that could report a fault. The step's tokens are still unsent."""
     result = get(output)
     sennit.check()
     return result
