@@ -15,6 +15,12 @@ NOT_PYTORCHS = {
     *("_hf_hook", "_old_forward"),  # Accelerate's
     *("_build_meta", "_cuda_architecture"),  # FlashInfer's modules
     "_hc",  # how transformers' names for hyper-connections end
+    *("_apply_gate", "_experts_implementation"),  # of transformers' experts
+    "_weight_export_error",  # SGLang's
+    # vLLM's
+    *("_fp8_einsum_warmup_data", "_POSSIBLE_FP8_BLOCK_KERNELS", "_POSSIBLE_MXFP8_KERNELS"),
+    *(f"_{each}_TILELANG_KERNEL" for each in ("HC_HEAD_FUSED", "HC_PRENORM_GEMM")),
+    *(f"_MHC_{each}_TILELANG_KERNEL" for each in ("FUSED", "POST", "PRE_BIG_FUSE")),
 }
 LABELS = {"torch._scaled_mm"}  # a peer's name in tables and JSON
 

@@ -146,6 +146,15 @@ def test_another_version_keeps_its_own_layers_and_says_so(engine, tmp_path, capl
     assert f"this is 99. So it leaves the linear layers and the experts to {engine}" in caplog.text
 
 
+@ENGINES
+def test_loading_the_plugin_imports_none_of_the_engine(engine, tmp_path, monkeypatch):
+    with partly_imported(engine, set(PLUGINS[engine].targets), tmp_path):
+        monkeypatch.setenv(_plugins.SETTING, "all")
+        getattr(_plugins, f"load_{engine}")()
+        assert not [name for name in sys.modules if name.startswith(f"{engine}.")]
+        monkeypatch.undo()
+
+
 def test_two_hooks_on_one_module_both_run_and_its_source_stays_readable(tmp_path, monkeypatch):
     (tmp_path / "hooked_module.py").write_text("seen = []\n")
     monkeypatch.syspath_prepend(tmp_path)

@@ -131,6 +131,28 @@ def test_updated_weights_land_where_a_graph_reads_them(load, name):
     assert engine.moe_error(model, CHECKPOINTS[name].moe_case(seed=7)) < BOUND
 
 
+def test_mxfp4_experts_are_not_exported_in_sennits_layout(load):
+    from sglang.srt.model_executor.model_runner_components import weight_exporter
+
+    exporter = mock.Mock(**{"get_model.return_value": load("V4")})
+    reason = weight_exporter.WeightExporter._weight_export_unsupported_reason(exporter)
+    assert reason.endswith("without moe in SENNIT_PLUGINS.")
+
+
+@pytest.mark.usefixtures("unloaded")
+def test_a_request_for_bf16_activations_wins(load, report):
+    model = load("V4", flashinfer_mxfp4_moe_precision="bf16")
+    assert "because --flashinfer-mxfp4-moe-precision is bf16" in report(model)
+
+
+@pytest.mark.compile
+def test_a_dense_layer_compiles_whole(load):
+    layer = load("V4").model.layers[0].self_attn.wq_b
+    x = activations("cpu", 5, layer.input_size)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(lambda x: layer(x)[0], fullgraph=True)(x), layer(x)[0])
+
+
 def test_batch_invariance_is_passed_on(load):
     model = load("V4 base")
     with (

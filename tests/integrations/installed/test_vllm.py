@@ -1,6 +1,7 @@
 """vLLM builds its own models, and loads them from disk, with `SENNIT_PLUGINS=all`."""
 
 import contextlib
+import importlib
 import logging
 import re
 from unittest import mock
@@ -12,6 +13,7 @@ import sennit
 from fp8.cases import activations, l2_error
 from moe.checks import BOUND
 from sennit import fp8
+from sennit._runtime import native
 from sennit.integrations import _support
 
 from ..calls import Launches
@@ -22,6 +24,7 @@ from .checkpoint import ATTENTION, BF16, CHECKPOINTS
 engine.start()
 
 EACH_MODEL = pytest.mark.parametrize("name", CHECKPOINTS)
+FAULT = "a wait ran out in an earlier Sennit kernel, whose outputs are not valid"
 
 
 @pytest.fixture
@@ -211,6 +214,27 @@ def test_a_users_own_choice_wins_and_the_log_says_so(load, arguments, left):
     assert engine.moe_block(model).experts.shared_experts is not None
 
 
+@pytest.mark.usefixtures("unloaded")
+def test_a_request_for_bf16_activations_wins(load):
+    report = load("V4", quantization_config={"moe": {"activation": None}})[3]
+    assert "(experts) to vLLM, because --quantization-config chooses" in report
+
+
+@pytest.mark.usefixtures("unloaded")
+def test_weights_that_other_engines_copy_keep_vllms_layouts(load):
+    if "model_share_config" not in dir(importlib.import_module("vllm.config").VllmConfig):
+        pytest.skip("this release shares no weights")
+    with mock.patch("vllm.v1.worker.gpu_worker.ModelShareEngine"):
+        report = load("V4 base", model_share_config={"token": "test"})[3]
+    assert report.count("because --model-share-config exports") == 2
+
+
+def test_deep_gemm_compiles_nothing_for_the_output_projection(load):
+    from vllm.model_executor.warmup import deep_gemm_warmup
+
+    assert deep_gemm_warmup._fp8_einsum_warmup_data(engine.named(load("V4")[1], ".attn")) is None
+
+
 def test_without_sennits_dense_layers_the_shared_expert_runs_beside_the_others(load):
     from sennit.integrations.vllm import _moe_layers
 
@@ -242,7 +266,7 @@ def test_elsewhere_every_layer_stays_vllms(load, obstacle):
 
 @pytest.fixture
 def fault():
-    with mock.patch.object(sennit, "check", side_effect=RuntimeError("a wait ran out")) as check:
+    with mock.patch.object(sennit, "check", side_effect=RuntimeError(FAULT)) as check:
         yield check
 
 
@@ -256,12 +280,25 @@ def test_a_fault_is_raised_after_the_step_has_ended_and_before_its_tokens_leave(
     output.copy_event.synchronize.assert_called_once()
 
 
+@pytest.mark.parametrize("step", ["execute_model", "execute_dummy_batch", "sample_tokens"])
 @pytest.mark.parametrize(("ranks", "error"), [(1, RuntimeError), (2, SystemExit)])
-def test_a_fault_on_any_rank_stops_its_next_step(fault, ranks, error):
+def test_a_fault_on_any_rank_stops_its_next_step(fault, step, ranks, error):
     from vllm.v1.worker.gpu_worker import Worker
 
     worker = mock.MagicMock()
     worker.parallel_config.world_size = ranks
     with pytest.raises(error):
-        Worker.execute_model(worker, mock.MagicMock())
-    worker.model_runner.execute_model.assert_not_called()
+        getattr(Worker, step)(worker)
+    assert not worker.model_runner.mock_calls
+
+
+@pytest.mark.parametrize(("message", "error"), [(FAULT, SystemExit), ("out of memory", RuntimeError)])
+def test_a_fault_that_an_op_raises_within_a_step_stops_the_worker_too(message, error):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    assert FAULT.encode() in native.library_path("sennit").read_bytes()
+    worker = mock.MagicMock()
+    worker.parallel_config.world_size = 2
+    worker.model_runner.sample_tokens.side_effect = RuntimeError(message)
+    with pytest.raises(error):
+        Worker.sample_tokens(worker, None)

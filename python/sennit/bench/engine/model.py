@@ -84,8 +84,9 @@ def _values(name: str, parameters: Mapping[str, Tensor], experts: int) -> Tensor
     if like.dtype == torch.uint8 and name.endswith("weight"):
         return torch.randint(256, like.shape, dtype=torch.uint8, device=like.device)
     normal = torch.randn(like.shape, device=like.device)
-    if "weight_scale" in name:
-        return _scales(normal, parameters[name.rpartition("_scale")[0]], like.element_size() == 1)
+    owner, is_scale, _ = name.partition("weight_scale")
+    if is_scale:
+        return _scales(normal, parameters[f"{owner}weight"], like.element_size() == 1)
     if like.dtype == torch.float8_e4m3fn:
         return normal.mul_(_E4M3_RMS)
     if like.dim() > 1:

@@ -16,13 +16,13 @@ _COLOURS = ("#d1321f", "#8e5ea2", "#0072b2", "#56b4e9", "#e69f00", "#009e73", "#
 def draw(results: Results, path: Path) -> None:
     count = len(results.timed[0].steps)
     with matplotlib.rc_context(SETTINGS):
-        figure = Figure(figsize=(7.5, count * (0.65 + 0.27 * len(results.timed)) + 1), layout="constrained")
+        figure = Figure(figsize=(7.5, count * (0.65 + 0.27 * len(results.timed)) + 1.2), layout="constrained")
         figure.suptitle(f"{results.title}\n{results.machine}", fontsize=9.5)
         for place in range(count):
             panel = figure.add_subplot(count, 1, place + 1)
             _fill(panel, results, place)
         panel.set_xlabel("milliseconds")
-        figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+        figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=3)
         figure.savefig(path, dpi=120)
 
 

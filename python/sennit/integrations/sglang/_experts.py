@@ -22,6 +22,10 @@ from sennit.integrations import _support
 from sennit.moe import _weights
 
 _BACKEND = "sennit"
+_NO_EXPORT = (
+    "Sennit holds these MXFP4 experts in another layout than the one that SGLang would load. "
+    "To export them, start SGLang without moe in SENNIT_PLUGINS."
+)
 _SCALES = ("w13_weight_scale_inv", "w2_weight_scale_inv")
 
 
@@ -36,6 +40,8 @@ def _obstacles(layer: Any, config: Any) -> Iterator[str | None]:
     is_default = backend.is_flashinfer_mxfp4() and not utils.is_moe_runner_backend_explicit(backend)
     if not (backend.is_auto() or (config.is_fp4_experts and is_default)):
         yield f"--moe-runner-backend is {backend.value}"
+    if config.is_fp4_experts and (precision := get_exec().moe.flashinfer_mxfp4_moe_precision) != "default":
+        yield f"--flashinfer-mxfp4-moe-precision is {precision}"
     if not (exchange := utils.get_moe_a2a_backend()).is_none():
         yield f"their tokens travel by {exchange.value}"
     if get_lora().enable_lora or get_lora().lora_paths:
@@ -79,6 +85,7 @@ class SennitMoEMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.quant_config.is_fp4_experts:
+            layer._weight_export_error = _NO_EXPORT
             for scale in (getattr(layer, name) for name in _SCALES):
                 scale.data = _weights.column_major(scale.data)
 

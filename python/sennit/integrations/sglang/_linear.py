@@ -44,4 +44,5 @@ def _block_product(
 ) -> Tensor:
     """The scales' shape gives the block's."""
     x = input if input_scale is None else (input, input_scale)
+    weight, weight_scale = weight.data, weight_scale.data  # subclasses would miss the op's fast path
     return fp8.linear(x, weight, weight_scale, bias, batch_invariant=is_batch_invariant_mode_enabled())

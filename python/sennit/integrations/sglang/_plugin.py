@@ -1,38 +1,47 @@
 """What `SENNIT_PLUGINS` replaces in SGLang, and where it hooks in."""
 
+import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import sennit
+from sennit.integrations._import_hook import after_import
 from sennit.integrations._plugins import Parts, Plugin
+from sennit.integrations._rebinding import wrap
+
+_STREAMER = "managers.scheduler_components.output_streamer"
 
 
 def _hook(parts: Parts) -> None:
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    """SGLang's `HookRegistry` would import the model runner at once, in the tokenizers' processes too."""
+    _wrap("layers.quantization.fp8", "Fp8Config", "get_quant_method", functools.partial(_get_method, parts))
+    _wrap("model_executor.model_runner", "ModelRunner", "load_model", functools.partial(_load_model, parts))
+    _wrap(_STREAMER, "SchedulerOutputStreamer", "stream_output", _stream_output)
 
-    def loading() -> Any:
-        return importlib.import_module("sennit.integrations.sglang._loading")
 
-    def choose_method(method: Any, config: Any, layer: Any, prefix: str) -> Any:
-        return loading().choose_method(parts, method, config, layer)
+def _wrap(module: str, owner: str, method: str, hook: Callable[..., Any]) -> None:
+    after_import(f"sglang.srt.{module}", lambda found: wrap(getattr(found, owner), method, hook))
 
-    def report(_: object, runner: Any, *args: object, **kwargs: object) -> None:
-        loading().report(parts, runner.model)
 
-    def check(*_: object, **__: object) -> None:
-        """A replayed graph calls no op that could report a fault. The step's tokens are still unsent."""
-        sennit.check()
+def _loading() -> Any:
+    return importlib.import_module("sennit.integrations.sglang._loading")
 
-    for target, hook, when in (
-        ("layers.quantization.fp8.Fp8Config.get_quant_method", choose_method, HookType.AFTER),
-        ("model_executor.model_runner.ModelRunner.load_model", report, HookType.AFTER),
-        (
-            "managers.scheduler_components.output_streamer.SchedulerOutputStreamer.stream_output",
-            check,
-            HookType.BEFORE,
-        ),
-    ):
-        HookRegistry.register(f"sglang.srt.{target}", hook, when)
+
+def _get_method(parts: Parts, get: Callable[..., Any], config: Any, layer: Any, prefix: str) -> Any:
+    theirs = get(config, layer, prefix)
+    return _loading().choose_method(parts, theirs, config, layer) or theirs
+
+
+def _load_model(parts: Parts, load: Callable[[Any], None], runner: Any) -> None:
+    load(runner)
+    _loading().report(parts, runner.model)
+
+
+def _stream_output(stream: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A replayed graph calls no op that could report a fault. The step's tokens are still unsent."""
+    sennit.check()
+    stream(*args, **kwargs)
 
 
 PLUGIN = Plugin(

@@ -23,6 +23,9 @@ def obstacle() -> str | None:
     config = get_current_vllm_config()
     if reason := _support.engine_obstacle(model_type(config), config.load_config.load_format):
         return reason
+    sharing = getattr(config, "model_share_config", None)  # from 0.36
+    if sharing is not None and sharing.export:
+        return "--model-share-config exports the weights to engines that expect vLLM's layouts"
     if has_specialized_glm_decode(config):
         return 'its specialised GLM-5 decode is on: --additional-config needs "decode_backend": "stock"'
     return None

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import _user_moe_activation_override_is_set
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
@@ -38,6 +39,8 @@ def _obstacles(layer: Any, method: Any) -> Iterator[str | None]:
         yield f"their method is {type(method).__name__}"
     if config.moe_backend != "auto":
         yield f"--moe-backend is {config.moe_backend}"
+    if isinstance(method, Mxfp4MoEMethod) and _user_moe_activation_override_is_set():
+        yield "--quantization-config chooses their activations' format"
     if config.is_lora_enabled:
         yield "LoRA adapts them"
     if config.activation != MoEActivation.SILU or config.swiglu_alpha is not None or config.swiglu_beta:

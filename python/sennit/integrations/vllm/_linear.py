@@ -38,7 +38,8 @@ class SennitKernel(LinearKernel):
         return "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale"
 
     def tensors(self, layer: Any) -> tuple[Tensor, Tensor]:
-        return layer.weight, getattr(layer, self.scale_name(layer))
+        """As plain tensors, since vLLM's subclasses would miss the ops' fast path."""
+        return layer.weight.data, getattr(layer, self.scale_name(layer)).data
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return fp8.linear(x, *self.tensors(layer), bias, batch_invariant=self._batch_invariant)
@@ -51,7 +52,7 @@ class SennitBlockKernel(SennitKernel):
         return reason is None, reason
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        weight, scale = (each.data for each in self.tensors(layer))
+        weight, scale = self.tensors(layer)
         if scale.dtype == torch.uint8:
             scale = scale.view(torch.float8_e8m0fnu)
         if getattr(layer, "is_bmm", False) and weight.dim() == 2:
@@ -98,9 +99,11 @@ def register() -> None:
 
 @functools.cache
 def _serve_output_projection() -> None:
+    from vllm.model_executor.warmup import deep_gemm_warmup
     from vllm.models.deepseek_v4.nvidia.ops import o_proj
 
     o_proj.fp8_einsum = _grouped_product
+    deep_gemm_warmup._fp8_einsum_warmup_data = lambda _: None  # so that none is compiled
 
 
 def _grouped_product(

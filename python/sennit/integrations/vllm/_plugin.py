@@ -14,6 +14,9 @@ from sennit.integrations._import_hook import after_import
 from sennit.integrations._plugins import Parts, Plugin
 from sennit.integrations._rebinding import Functions, wrap
 
+_STEPS = ("execute_model", "execute_dummy_batch", "sample_tokens")
+_FAULT = "in an earlier Sennit kernel"  # an op raises it once, as does `check`
+
 _libraries: list[object] = []  # a torch library that is collected takes its kernels with it
 
 
@@ -32,7 +35,8 @@ def _override_ops(functions: Functions) -> None:
 def _hook(parts: Parts) -> None:
     def into_worker(module: Any) -> None:
         wrap(module.Worker, "load_model", functools.partial(_load_model, parts))
-        wrap(module.Worker, "execute_model", _execute_model)
+        for step in _STEPS:
+            wrap(module.Worker, step, _step)
 
     after_import("vllm.v1.worker.gpu_worker", into_worker)
     after_import(
@@ -54,16 +58,16 @@ def _get_output(get: Callable[[Any], Any], output: Any) -> Any:
     return result
 
 
-def _execute_model(execute: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+def _step(run: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     """Only one rank gets a step's output. vLLM drops the others' errors, but stops if one of them exits."""
     try:
         sennit.check()
-    except RuntimeError as fault:
-        if worker.parallel_config.world_size == 1:
+        return run(worker, *args, **kwargs)
+    except RuntimeError as error:
+        if worker.parallel_config.world_size == 1 or _FAULT not in str(error):
             raise
-        _report.logger("vllm").critical("Sennit stops this worker: %s", fault)
-        raise SystemExit(1) from fault
-    return execute(worker, *args, **kwargs)
+        _report.logger("vllm").critical("Sennit stops this worker: %s", error)
+        raise SystemExit(1) from error
 
 
 PLUGIN = Plugin(
