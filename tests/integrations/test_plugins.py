@@ -13,6 +13,7 @@ import pytest
 import sennit
 from sennit.integrations import _plugins
 from sennit.integrations._import_hook import after_import
+from sennit.integrations._report import Finding
 
 from .engines import file_of, folder_of, partly_imported
 
@@ -87,6 +88,19 @@ def test_a_misspelt_setting_is_an_error(engine, monkeypatch):
 )
 def test_the_setting_is_all_or_a_list(setting, parts):
     assert _plugins.parse(setting) == set(parts.split())
+
+
+@pytest.mark.parametrize(
+    ("setting", "last"),
+    [
+        ("all", "Some is left."),
+        ("moe", "Sennit leaves the mHC boundary to vLLM, because SENNIT_PLUGINS does not name mhc."),
+    ],
+)
+def test_the_report_ends_with_what_is_left_of_the_boundary(caplog, setting, last):
+    caplog.set_level("INFO", "vllm.sennit")
+    _plugins.report("vLLM", _plugins.parse(setting), [Finding("MoE layer", "ffn")], "Some is left.")
+    assert caplog.messages == [f"Sennit serves 1 MoE layer (ffn).\n{last}"]
 
 
 def later_release(engine, folder, old="", new=""):

@@ -75,16 +75,16 @@ def measure_once(groups: Iterable[Sequence[Call]], device: torch.device) -> list
         for calls in groups:
             if queued >= _QUEUED_CALLS:  # holds the GPU back, so that it never waits for the host
                 torch_private.spin(2 * _QUEUED_CALLS * _CYCLES_A_CALL)
-                queued, start = 0, _mark()
+                queued, start = 0, mark()
             for call in calls:
                 call()
-            spans.append((start, start := _mark(), len(calls)))
+            spans.append((start, start := mark(), len(calls)))
             queued += len(calls)
         torch.cuda.synchronize()
     return [1e3 * float(start.elapsed_time(end)) / count for start, end, count in spans]
 
 
-def _mark() -> torch.cuda.Event:
+def mark() -> torch.cuda.Event:
     event = torch.cuda.Event(enable_timing=True)
     event.record()
     return event

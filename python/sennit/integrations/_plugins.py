@@ -7,7 +7,7 @@ import functools
 import importlib
 import importlib.metadata
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -55,6 +55,16 @@ def parse(setting: str) -> Parts:
 
 def part_obstacle(part: str, parts: Parts) -> str | None:
     return None if part in parts else f"{SETTING} does not name {part}"
+
+
+def report(
+    library: str, parts: Parts, findings: Iterable[_report.Finding], boundary_left: str | None
+) -> None:
+    """Logs what is served in a model. `boundary_left` says what the engine keeps even with `mhc` on."""
+    if reason := part_obstacle("mhc", parts):
+        boundary_left = f"Sennit leaves the mHC boundary to {library}, because {reason}."
+    lines = [_report.text(library, findings), boundary_left]
+    _report.logger(library.lower()).info("\n".join(filter(None, lines)))
 
 
 @functools.cache  # an engine may load its plugins more than once

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
+NOT_FP8 = "they are not FP8 in blocks"
+
 
 class Finding(NamedTuple):
     kind: str  # a noun whose plural ends in s

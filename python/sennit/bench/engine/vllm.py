@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 import sennit
+from sennit.bench import timer
 from sennit.bench.engine import model, trace
 from sennit.bench.engine.model import Model
 from sennit.bench.engine.results import PREFILL, Accuracy, Setup, Step
@@ -127,12 +128,11 @@ class Engine:
         return found
 
     def _graph_microseconds(self, batch: int) -> float:
-        def timed(replay: Callable[[], None]) -> list[torch.cuda.Event]:
-            events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-            for event in events:  # the host launches the second while the first runs
-                replay()
-                event.record()
-            return events
+        def timed(replay: Callable[[], None]) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+            replay()  # the host launches the second while this one runs
+            start = timer.mark()
+            replay()
+            return start, timer.mark()
 
         spans = self._at_each_replay(batch, _TIMED_STEPS, timed)
         return 1e3 * statistics.median(float(start.elapsed_time(end)) for start, end in spans)

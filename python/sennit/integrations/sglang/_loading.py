@@ -10,15 +10,12 @@ from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_model, process_model_config
 from torch import nn
 
-from sennit.integrations import _report, _support
+from sennit.integrations import _plugins, _report, _support
 from sennit.integrations._plugins import Parts, part_obstacle
 from sennit.integrations.sglang import _experts, _linear
 
-_NOT_FP8 = "they are not FP8 in blocks"
-
 
 def choose_method(parts: Parts, theirs: Any, config: Any, layer: nn.Module) -> Any:
-    """Sennit's, or None to keep SGLang's."""
     if type(theirs) is Fp8LinearMethod and config.is_checkpoint_fp8_serialized:
         reason = _deployment_obstacle("linear", parts) or _linear.obstacle(theirs)
         method: Any = _linear.Fp8LinearMethod
@@ -26,9 +23,9 @@ def choose_method(parts: Parts, theirs: Any, config: Any, layer: nn.Module) -> A
         reason = _deployment_obstacle("moe", parts) or _experts.obstacle(layer, config)
         method = _experts.SennitMoEMethod
     else:
-        return None
+        return theirs
     vars(layer)["sennit_obstacle"] = reason
-    return None if reason else method(config)
+    return theirs if reason else method(config)
 
 
 def _model_type() -> str:
@@ -41,13 +38,12 @@ def _deployment_obstacle(part: str, parts: Parts) -> str | None:
 
 
 def report(parts: Parts, model: nn.Module) -> None:
-    lines = [_report.text("SGLang", _findings(model)), _boundary_left(parts)]
-    _report.logger("sglang").info("\n".join(filter(None, lines)))
+    _plugins.report("SGLang", parts, _findings(model), _boundary_left())
 
 
 def _findings(model: nn.Module) -> Iterator[_report.Finding]:
     for name, module in model.named_modules():
-        reason = getattr(module, "sennit_obstacle", _NOT_FP8)
+        reason = getattr(module, "sennit_obstacle", _report.NOT_FP8)
         if isinstance(module, FusedMoE):
             yield _report.Finding("MoE layer", name, reason)
         elif isinstance(module, LinearBase):
@@ -56,9 +52,7 @@ def _findings(model: nn.Module) -> Iterator[_report.Finding]:
             yield _report.Finding("linear layer", name, reason)
 
 
-def _boundary_left(parts: Parts) -> str | None:
-    if reason := part_obstacle("mhc", parts):
-        return f"Sennit leaves the mHC boundary to SGLang, because {reason}."
+def _boundary_left() -> str | None:
     if _model_type() in _support.V4_1:
         return "Sennit leaves most of V4.1's mHC boundary to SGLang, which has kernels of its own for it."
     return None

@@ -29,8 +29,7 @@ def _loading() -> Any:
 
 
 def _get_method(parts: Parts, get: Callable[..., Any], config: Any, layer: Any, prefix: str) -> Any:
-    theirs = get(config, layer, prefix)
-    return _loading().choose_method(parts, theirs, config, layer) or theirs
+    return _loading().choose_method(parts, get(config, layer, prefix), config, layer)
 
 
 def _load_model(parts: Parts, load: Callable[[Any], None], runner: Any) -> None:

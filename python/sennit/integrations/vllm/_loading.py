@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.platforms import current_platform
 
-from sennit.integrations import _report, _support
+from sennit.integrations import _plugins, _report, _support
 from sennit.integrations._plugins import Parts, part_obstacle
 from sennit.integrations.vllm import _deployment, _linear, _moe_layers
 
@@ -49,8 +49,7 @@ def _replaced_kernels(config: Any) -> Iterator[Any]:
 
 def report(parts: Parts, config: Any, model: nn.Module) -> None:
     with set_current_vllm_config(config):
-        lines = [_report.text("vLLM", _findings(parts, model)), _boundary_left(parts, config)]
-    _report.logger("vllm").info("\n".join(filter(None, lines)))
+        _plugins.report("vLLM", parts, _findings(parts, model), _boundary_left(config))
 
 
 def _findings(parts: Parts, model: nn.Module) -> Iterator[_report.Finding]:
@@ -67,7 +66,7 @@ def _linear_obstacle(parts: Parts, layer: Any) -> str | None:
     if isinstance(kernel, _linear.SennitKernel):
         return None
     if kernel is None or getattr(layer, "weight_block_size", None) is None:
-        return "they are not FP8 in blocks"
+        return _report.NOT_FP8
     return (
         part_obstacle("linear", parts)
         or _deployment.obstacle()
@@ -76,9 +75,7 @@ def _linear_obstacle(parts: Parts, layer: Any) -> str | None:
     )
 
 
-def _boundary_left(parts: Parts, config: Any) -> str | None:
-    if reason := part_obstacle("mhc", parts):
-        return f"Sennit leaves the mHC boundary to vLLM, because {reason}."
+def _boundary_left(config: Any) -> str | None:
     if _deployment.model_type(config) in _support.V4_1:
         return "Sennit leaves V4.1's mHC boundary in small batches to vLLM, which has it on two streams."
     if _deployment.has_specialized_glm_decode(config):
