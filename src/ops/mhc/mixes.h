@@ -36,6 +36,13 @@ SENNIT_INLINE float inverse_rms(float squares, int32_t count, float eps) {
 #endif
 }
 
+// What step 2 multiplies the products by. `squares` is the sum of flat(R)^2.
+SENNIT_INLINE float projection_factor(const Params& p, float squares) {
+  const bool outside = p.eps_outside_sqrt != 0;
+  const float inverse = inverse_rms(squares, p.streams * p.hidden, outside ? 0 : p.rms_eps);
+  return outside ? reciprocal(reciprocal(inverse) + p.rms_eps) : inverse;
+}
+
 SENNIT_INLINE float sigmoid(float value) { return reciprocal(1.0F + __builtin_expf(-value)); }
 
 // Which of the three scales applies to an entry of m.
@@ -117,7 +124,7 @@ SENNIT_INLINE void run_sinkhorn(const Params& p, const float* shares, float* com
 SENNIT_INLINE void finish_mixes(const Params& p, int64_t token, float* products, float squares,
                                 float* weights) {
   const int n = p.streams;
-  const float inverse = inverse_rms(squares, n * p.hidden, p.rms_eps);
+  const float inverse = projection_factor(p, squares);
   for (int o = 0; o < p.outputs; ++o)
     products[o] = logit(products[o], inverse, p.scale[scale_index(o, n)], p.base[o]);
   for (int j = 0; j < n; ++j) {

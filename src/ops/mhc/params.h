@@ -33,6 +33,7 @@ struct ScaleLayout {
 
 struct Params {
   const void* x;
+  const float* x_shares;  // if not null, x is `terms` rows of bf16 a token, and these weigh their sum
   const void* residual;
   const float* post_mix;
   const float* comb_mix;
@@ -54,6 +55,7 @@ struct Params {
   int32_t tokens;
   int32_t hidden;
   int32_t streams;
+  int32_t terms;
   int32_t outputs;  // the rows of fn: n (n + 2), n for head, 0 for post
   Type type;
   Type norm_type;
@@ -62,6 +64,7 @@ struct Params {
   Type fp8_type;  // of y_fp8; a GPU is given only its own e4m3
   int32_t shared_block_m;
   int32_t sinkhorn_iters;
+  int32_t eps_outside_sqrt;
   float rms_eps;
   float pre_eps;
   float post_scale;
@@ -69,6 +72,8 @@ struct Params {
   float norm_eps;
   float norm_scale;
   float smallest_amax;  // of a group of y
+
+  [[nodiscard]] SENNIT_INLINE bool is_in_place() const { return new_residual == residual; }
 
   // R, once step 1 is done.
   [[nodiscard]] SENNIT_INLINE const void* rows() const { return new_residual ? new_residual : residual; }

@@ -70,7 +70,7 @@ SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared) {
     const bool valid = !receiver.timed_out();
     if (!valid) sum = __uint_as_float(0x7FFFFFFFU);  // NaNs cannot pass for right
 
-    const float inverse = inverse_rms(gpu::from_lane(sum, kOutputs), kStreams * p.hidden, p.rms_eps);
+    const float inverse = projection_factor(p, gpu::from_lane(sum, kOutputs));
     const float own_logit = logit(sum, inverse, scale, base);
     const float gate = sigmoid(own_logit);
     if (turn != 0) token_ready(shared).wait(last_handover);  // the epilogue has read the last weights
