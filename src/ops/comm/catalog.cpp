@@ -132,7 +132,7 @@ Shape boundary_of(const Shape& shape) {
 
 // Each has the reduction order of the mHC kernel that it is made from, and is chosen where that one is.
 void add_sm90_fused(Description<FusedCall>& op, const char* name, Algorithm algorithm, const char* rule) {
-  KernelSpec kernel = mhc::describe(mhc::Op::kPostPre).spec.kernels.front();
+  KernelSpec kernel = mhc::sm90_kernel();
   kernel.name = name;
   kernel.source = "ops/comm/sm90/post_pre.cu";
   kernel.defines = {};

@@ -16,6 +16,28 @@ using pack::Shape;
 
 enum Column : size_t { kType, kStreams, kHidden, kTokens };
 
+constexpr auto kTunedRule = "bf16, 4 streams and a hidden size that is a multiple of 1024";
+
+KernelSpec sm90_decode() {
+  return {.name = "mhc_sm90_decode",
+          .source = "ops/mhc/sm90/decode.cu",
+          .features = {"mma_bf16", "fp8_convert", "pdl", "tma"},
+          .targets = {"sm_90a"},
+          .order = "slices",
+          .threads = sm90::kDecodeThreads,
+          .shared_bytes = sm90::kMaxSharedBytes,
+          .accepts =
+              [](const Shape& shape) {
+                return is_tuned_shape(shape) && shape[kHidden] <= sm90::kMaxDecodeHidden &&
+                       shape[kTokens] <= sm90::kMaxDecodeTokens;
+              },
+          .suits =
+              [](const Shape& shape, int sm_count) {
+                return sm90::decode_blocks(shape[kTokens], shape[kHidden]) <= 2 * sm_count;
+              },
+          .rule = "so few tokens that it has at most two blocks for each SM"};
+}
+
 KernelSpec sm90_boundary(const char* source, int stages) {
   return {.name = fmt::format("mhc_sm90_{}_s{}", source, stages),
           .source = "ops/mhc/sm90/boundary.cu",
@@ -25,6 +47,8 @@ KernelSpec sm90_boundary(const char* source, int stages) {
           .threads = sm90::kThreads,
           .shared_bytes = sm90::kMaxSharedBytes,
           .accepts = is_tuned_shape,
+          .suits = stages == 3 ? always : nullptr,
+          .rule = stages == 3 ? kTunedRule : "",
           .same_code_as = stages == 3 ? "" : fmt::format("mhc_sm90_{}_s3", source)};
 }
 
@@ -35,16 +59,16 @@ void add_sm90(Op op, Description<BoundaryCall>& description) {
                      .features = {"pdl", "setmaxnreg"},
                      .targets = {"sm_90a"},
                      .threads = kPostThreads,
-                     .accepts = is_tuned_shape},
+                     .accepts = is_tuned_shape,
+                     .suits = always,
+                     .rule = kTunedRule},
                     sm90::launch_post);
   } else {
+    if (op == Op::kPostPre) description.add(sm90_decode(), sm90::launch_decode);
     const char* source = op == Op::kPostPre ? "mix" : op == Op::kExpandPre ? "expand" : "residual";
     for (const int stages : {3, 4, 2})
       description.add(sm90_boundary(source, stages), std::bind_front(sm90::launch_boundary, stages));
   }
-  KernelSpec& first = description.spec.kernels.front();
-  first.suits = always;
-  first.rule = "bf16, 4 streams and a hidden size that is a multiple of 1024";
 }
 
 std::vector<Shape> probes() {
@@ -57,6 +81,17 @@ std::vector<Shape> probes() {
     }
   }
   return shapes;
+}
+
+Description<BoundaryCall> describe(Op op) {
+  constexpr std::array kNames{"mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.post", "mhc.head"};
+  Description<BoundaryCall> description{boundary_spec(kNames.at(static_cast<size_t>(op)))};
+  description.spec.is_main = op == Op::kPostPre;
+  add_sm90(op, description);
+  for (const Type type : kWideTypes) {
+    for (const bool usual : {true, false}) description.add(portable_kernel(type, usual), portable::launch);
+  }
+  return description;
 }
 
 template <Op kOp>
@@ -84,6 +119,8 @@ bool is_usual_shape(const Shape& shape) {
          shape[kStreams] * shape[kHidden] <= portable::kMaxShortRow;
 }
 
+KernelSpec sm90_kernel() { return sm90_boundary("mix", 3); }
+
 KernelSpec portable_kernel(Type type, bool usual) {
   const auto index = static_cast<size_t>(type);
   return {.name = fmt::format("mhc_portable_{}_{}", kTypeLabels.at(index), usual ? "n4" : "any"),
@@ -110,17 +147,6 @@ pack::OpSpec boundary_spec(const char* name) {
           .probes = probes(),
           .layout_headers = {"core/host_device.h", "ops/mhc/params.h", "ops/mhc/portable/params.h",
                              "ops/mhc/sm90/params.h"}};
-}
-
-Description<BoundaryCall> describe(Op op) {
-  constexpr std::array kNames{"mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.post", "mhc.head"};
-  Description<BoundaryCall> description{boundary_spec(kNames.at(static_cast<size_t>(op)))};
-  description.spec.is_main = op == Op::kPostPre;
-  add_sm90(op, description);
-  for (const Type type : kWideTypes) {
-    for (const bool usual : {true, false}) description.add(portable_kernel(type, usual), portable::launch);
-  }
-  return description;
 }
 
 const CatalogOp<BoundaryCall>& catalog_op(Op op) { return kOps[static_cast<size_t>(op)]; }

@@ -7,7 +7,6 @@
 namespace sennit::mhc {
 
 const CatalogOp<BoundaryCall>& catalog_op(Op op);
-Description<BoundaryCall> describe(Op op);
 
 // An op of this name with a boundary's dimensions, probes and headers, and no kernels yet.
 pack::OpSpec boundary_spec(const char* name);
@@ -22,7 +21,10 @@ bool is_tuned_shape(const pack::Shape& shape);
 // Whether the quicker form of the portable kernel does.
 bool is_usual_shape(const pack::Shape& shape);
 
-// That form, or the one for any shape.
+// post_pre on Hopper, for any number of tokens.
+pack::KernelSpec sm90_kernel();
+
+// The quicker form of the portable kernel, or the one for any shape.
 pack::KernelSpec portable_kernel(Type type, bool usual);
 
 }  // namespace sennit::mhc

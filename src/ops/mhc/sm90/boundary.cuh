@@ -26,6 +26,7 @@
 #include "gpu/pdl.cuh"
 #include "ops/mhc/sm90/consumer.cuh"
 #include "ops/mhc/sm90/epilogue.cuh"
+#include "ops/mhc/sm90/input.cuh"
 #include "ops/mhc/sm90/producer.cuh"
 #include "ops/mhc/sm90/sinkhorn.cuh"
 
@@ -66,24 +67,9 @@ SENNIT_DEVICE void warm_l2(const Arguments& a, int warp) {
   if (kSource != Source::kExpand) prefetch(p.residual, tokens * kStreams * p.hidden * 2);
 }
 
-// An x that is ready when the previous kernel ends. A kernel that makes x as it goes supplies these hooks.
-struct ReadyInput {
-  SENNIT_DEVICE void before_sinkhorn() {}
-  SENNIT_DEVICE void before_epilogue() {}
-  // A consumer or epilogue thread gets the values to use for those that it has loaded, and then names its
-  // next.
-  SENNIT_DEVICE Words complete(OwnX /*own*/, const Words& loaded) { return loaded; }
-  SENNIT_DEVICE void request(OwnX /*own*/) {}
-  SENNIT_DEVICE void after_consuming() {}
-  SENNIT_DEVICE void after_epilogue() {}
-};
-
 template <Source kSource, class Input = ReadyInput>
 SENNIT_DEVICE void boundary(const Arguments& a, Input input = {}) {
-  extern __shared__ __align__(128) Words memory[];
-  // The broadcast keeps the compiler from working the address out anew, slowly, at each use.
-  auto& shared =
-      *static_cast<Shared*>(__cvta_shared_to_generic(gpu::from_lane(gpu::shared_address(memory), 0)));
+  Shared& shared = own_shared();
   const int warp = gpu::warp();
   if (warp == kProducerWarp && reads_row<kSource>(0)) gpu::prefetch_map(a.residual);
   if (warp == kProducerWarp && reads_row<kSource>(kStreams)) gpu::prefetch_map(a.x);

@@ -29,7 +29,7 @@ SENNIT_DEVICE void consume(const Arguments& a, Shared& shared, Input& input) {
   const auto project = [&](const WorkUnit& unit) {
     const bool staged = unit.is_first() && a.plan.stages_fn != 0;
     Words* scratch = staged ? reinterpret_cast<Words*>(shared.stages() + a.plan.stages) : nullptr;
-    const Weights weights(a.call, unit.slice, scratch, [] { gpu::pdl_wait(); });
+    const Weights<> weights(a.call, unit.slice, scratch, [] { gpu::pdl_wait(); });
     if (staged) gpu::fence_for_tma();  // which fills the slots next
     if (unit.is_first()) gpu::barrier_arrive(barriers.fn_loaded);
 

@@ -7,7 +7,7 @@
 namespace sennit::mhc::sm90 {
 
 // A warp owns every sixth slice and a lane eight of its columns, so a thread's part of a slot is private.
-template <Source kSource>
+template <Source kSource, bool kRowsFit = false>
 class Epilogue {
  public:
   SENNIT_DEVICE Epilogue(const Arguments& a, Shared& shared, int warp)
@@ -36,7 +36,7 @@ class Epilogue {
       if constexpr (kSource != Source::kResidual) write_rows(shared_.mixes[slot], input);
       if (turn == 0 && plan_.slots == 2) start_loading(queue.newest, 1, false);
 
-      weights_ready(shared_).sync();
+      if (!is_in_place()) weights_ready(shared_).sync();
       weights_ = *reinterpret_cast<const Quad*>(shared_.mailbox.weights);
       const float squares = gpu::lanes_sum(collapse_row());
       if (gpu::lane() == 0) shared_.mailbox.warp_squares[warp_] = squares;
@@ -54,6 +54,8 @@ class Epilogue {
   SENNIT_DEVICE static uint32_t column(int slice) { return slice * kSliceWidth + gpu::lane() * kVector; }
   SENNIT_DEVICE uint32_t pitch() const { return plan_.cached_slices * kLanes; }
   SENNIT_DEVICE Words& cached(int slice, int row) const { return rows_[row * pitch() + slice * kLanes]; }
+  SENNIT_DEVICE bool is_uncached(int slice) const { return !kRowsFit && slice < plan_.slices; }
+  SENNIT_DEVICE bool is_in_place() const { return kSource == Source::kMix && p_.is_in_place(); }
   SENNIT_DEVICE bool norm_is_wide() const {
     return p_.norm_weight != nullptr && p_.norm_type == Type::kFloat32;
   }
@@ -87,7 +89,8 @@ class Epilogue {
     if (with_norm_weight) gpu::load_run(cached_norm_weight(), p_.norm_weight, norm_bytes, barrier);
   }
 
-  // Step 1. R goes to the new residual, and replaces its inputs in the slot.
+  // Step 1. R goes to the new residual, and replaces its inputs in the slot. In place it is held back until
+  // the token's weights have come, which shows that every work unit has read the old residual.
   template <class Input>
   SENNIT_DEVICE void write_rows(const float (&slot_mixes)[kStreams + 1][kStreams], Input& input) {
     Quad mixes[kStreams + 1];
@@ -97,31 +100,40 @@ class Epilogue {
     gpu::bf16* to = static_cast<gpu::bf16*>(p_.new_residual) + first_of_rows() + column(warp_);
     Words rows[kStreams];
     int slice = warp_;
-    const auto write = [&](auto load) {
+    const auto make = [&](auto load) {
       const Words x = input.complete({token_, column(slice)}, load(kStreams));
       input.request({token_, column(slice + kEpilogueWarps)});
       make_rows<kSource>([&](int row) { return row == kStreams ? x : load(row); },
                          [&](int row) { return mixes[row]; }, rows);
+    };
+    const auto store = [&] {
       SENNIT_UNROLL
       for (int j = 0; j < kStreams; ++j) gpu::store(to + static_cast<uint32_t>(j * p_.hidden), rows[j]);
       to += kEpilogueWarps * kSliceWidth;
     };
     SENNIT_NO_UNROLL
     for (; slice < plan_.cached_slices; slice += kEpilogueWarps) {
-      write([&](int row) { return cached(slice, row); });
+      make([&](int row) { return cached(slice, row); });
+      if (!is_in_place()) store();
       SENNIT_UNROLL
       for (int j = 0; j < kStreams; ++j) cached(slice, j) = rows[j];
     }
+    if (is_in_place()) {
+      weights_ready(shared_).sync();
+      SENNIT_NO_UNROLL
+      for (int held = warp_; held < plan_.cached_slices; held += kEpilogueWarps) {
+        SENNIT_UNROLL
+        for (int j = 0; j < kStreams; ++j) rows[j] = cached(held, j);
+        store();
+      }
+    }
     SENNIT_NO_UNROLL
-    for (; slice < plan_.slices; slice += kEpilogueWarps)
-      write([&](int row) {
+    for (; is_uncached(slice); slice += kEpilogueWarps) {
+      make([&](int row) {
         return gpu::load_l2(input_row(p_, token_, row) + column(slice), gpu::evict_normal());
       });
-  }
-
-  SENNIT_DEVICE static Words pack(const float (&v)[kVector]) {
-    return {gpu::pack_bf16(v[0], v[1]), gpu::pack_bf16(v[2], v[3]), gpu::pack_bf16(v[4], v[5]),
-            gpu::pack_bf16(v[6], v[7])};
+      store();
+    }
   }
 
   template <class Load>
@@ -157,7 +169,7 @@ class Epilogue {
       add_squares(u);
     }
     SENNIT_NO_UNROLL
-    for (; slice < plan_.slices; slice += kEpilogueWarps) add_squares(collapse_uncached(slice));
+    for (; is_uncached(slice); slice += kEpilogueWarps) add_squares(collapse_uncached(slice));
     return squares[0] + squares[1];
   }
 
@@ -207,7 +219,7 @@ class Epilogue {
     SENNIT_NO_UNROLL
     for (; slice < plan_.cached_slices; slice += kEpilogueWarps) row.write({cached_y(slice)});
     SENNIT_NO_UNROLL
-    for (; slice < plan_.slices; slice += kEpilogueWarps)
+    for (; is_uncached(slice); slice += kEpilogueWarps)
       row.write({normalize<kWide>(collapse_uncached(slice), factor, static_cast<const Words*>(p_.norm_weight),
                                   slice)});
   }

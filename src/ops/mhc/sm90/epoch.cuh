@@ -5,19 +5,22 @@
 #pragma once
 
 #include "gpu/peer.cuh"
+#include "gpu/tma.cuh"
 #include "ops/mhc/sm90/params.h"
 
 namespace sennit::mhc::sm90 {
 
-// For a whole warp. Every block's producer has one, and so has every Sinkhorn warp that has a token.
+// For a whole warp. The plan says how many have one: those that may send sums, and those that await some.
 class Epoch {
  public:
   // After the previous kernel has finished. One `leader` in the launch makes its arrivals up to a whole
   // epoch, which no arrival can then see the end of. It does not wait for the answer: `learn` does.
-  SENNIT_DEVICE Epoch(const Arguments& a, bool leader) : a_(a) {
-    const uint32_t others = gridDim.x + min(gridDim.x, a.call.tokens) - 1;
-    if (gpu::lane() == 0)
-      arrivals_ = gpu::fetch_add(a.state->arrivals, leader ? State::kEpochLength - others : 1);
+  SENNIT_DEVICE Epoch(const Arguments& a, bool leader, bool arrives = true) : a_(a) {
+    const uint32_t others = a.plan.arrivals - 1;
+    // The compiler would pool an add to an address that the warp shares, and stall on it at once.
+    uint64_t& arrivals = (&a.state->arrivals)[cuda::ptx::get_sreg_laneid()];
+    if (arrives && gpu::lane() == 0)
+      arrivals_ = gpu::fetch_add(arrivals, leader ? State::kEpochLength - others : 1);
   }
 
   SENNIT_DEVICE void learn() { arrivals_ = gpu::from_lane(arrivals_, 0); }

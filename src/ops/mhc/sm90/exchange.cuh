@@ -58,6 +58,30 @@ SENNIT_DEVICE void send_sums(const Params& p, const Sums (&warp_sums)[kConsumerW
   }
 }
 
+// The same sums, of one band that lies first in `warp_sums`. Four lanes share a token.
+SENNIT_DEVICE void send_band(const Params& p, const Sums (&warp_sums)[kConsumerWarps], uint32_t tile,
+                             int slice, int band, uint64_t tag) {
+  constexpr int kPairs = kBandRows / 2;
+  const int row = gpu::lane() / kPairs;
+  const int pair = gpu::lane() % kPairs;
+  const auto products = [&](int warp) {
+    return *reinterpret_cast<const float2*>(&warp_sums[warp].products[row][2 * pair]);
+  };
+  float2 sum = products(0);
+  float squares = warp_sums[0].squares[row];
+  SENNIT_UNROLL
+  for (int warp = 1; warp < kConsumerWarps; ++warp) {
+    sum = {sum.x + products(warp).x, sum.y + products(warp).y};
+    squares += warp_sums[warp].squares[row];
+  }
+  const uint32_t token = tile * kTileTokens + row;
+  if (token >= p.tokens) return;
+  Packet* to = packets_of(p, token) + (slice * kPackets + pair);
+  gpu::store_whole(to[band * kPairs], Packet{sum, tag});
+  if (band == 0 && kSquaresPacket + pair < kPackets)
+    gpu::store_whole(to[kSquaresPacket], Packet{{squares, squares}, tag});
+}
+
 // A few SMs may take long to reach a tile, so only a launch in which no work unit moves is stalled.
 struct StallLimit : gpu::WaitLimit {
   using Timer = gpu::Watchdog;

@@ -20,27 +20,41 @@ TensorMap map_tiles(device::Device& gpu, const Params& p, const void* data, int 
                   .reads_ahead = false});
 }
 
-}  // namespace
-
-Arguments arguments_for(const BoundaryCall& call, void* state, const Room& room) {
-  const Params& p = call.params;
-  return {.residual = map_tiles(call.gpu, p, p.residual, kStreams),
-          .x = map_tiles(call.gpu, p, p.x, 1),
-          .call = p,
+Arguments without_maps(const BoundaryCall& call, void* state, const Plan& plan) {
+  return {.residual = {},
+          .x = {},
+          .call = call.params,
           .state = static_cast<State*>(state),
           .timeout_flag = call.gpu.timeout_flag(),
           .timeout_ns = call.placement.timeout_ns,
-          .plan = plan(p, room)};
+          .plan = plan};
 }
 
-void launch_boundary(int stages, const pack::LoadedKernel& kernel, const BoundaryCall& call) {
-  const std::shared_ptr<void> state = call.barrier_state();
-  const Arguments arguments =
-      arguments_for(call, state.get(), {call.placement.sm_count, kMaxSharedBytes, stages});
+void launch(const pack::LoadedKernel& kernel, const BoundaryCall& call, const Arguments& arguments) {
   device::Launch launch =
       launch_of(kernel, call.placement.stream, &arguments, arguments.plan.blocks, /*pdl=*/true);
   launch.shared_bytes = arguments.plan.shared_bytes;
   call.gpu.launch(launch);
+}
+
+}  // namespace
+
+Arguments arguments_for(const BoundaryCall& call, void* state, const Room& room) {
+  const Params& p = call.params;
+  Arguments arguments = without_maps(call, state, plan(p, room));
+  arguments.residual = map_tiles(call.gpu, p, p.residual, kStreams);
+  arguments.x = map_tiles(call.gpu, p, p.x, 1);
+  return arguments;
+}
+
+void launch_boundary(int stages, const pack::LoadedKernel& kernel, const BoundaryCall& call) {
+  const std::shared_ptr<void> state = call.barrier_state();
+  launch(kernel, call, arguments_for(call, state.get(), {call.placement.sm_count, kMaxSharedBytes, stages}));
+}
+
+void launch_decode(const pack::LoadedKernel& kernel, const BoundaryCall& call) {
+  const std::shared_ptr<void> state = call.barrier_state();
+  launch(kernel, call, without_maps(call, state.get(), decode_plan(call.params)));
 }
 
 void launch_post(const pack::LoadedKernel& kernel, const BoundaryCall& call) {

@@ -10,6 +10,7 @@ Arguments arguments_for(const BoundaryCall& call, void* state, const Room& room)
 
 // `stages` is the most that the kernel may use.
 void launch_boundary(int stages, const pack::LoadedKernel& kernel, const BoundaryCall& call);
+void launch_decode(const pack::LoadedKernel& kernel, const BoundaryCall& call);
 void launch_post(const pack::LoadedKernel& kernel, const BoundaryCall& call);
 
 }  // namespace sennit::mhc::sm90

@@ -1,4 +1,4 @@
-// How the Hopper boundary divides its work, and its launch arguments. boundary.cuh explains it.
+// How the Hopper boundary divides its work, and its launch arguments. boundary.cuh and decode.cu explain it.
 #pragma once
 
 #include "core/tensor_map.h"
@@ -13,6 +13,10 @@ inline constexpr int kTileTokens = 8;    // the N of one mma
 inline constexpr int kHiddenStep = 1024;
 inline constexpr int kMaxHidden = 65536;
 inline constexpr int kMaxWorkUnits = kMaxHidden / kSliceWidth;
+inline constexpr int kBandRows = 8;  // of fn, in one mma
+inline constexpr int kBands = kOutputs / kBandRows;
+inline constexpr int kMaxDecodeTokens = 64;
+inline constexpr int kMaxDecodeHidden = 12288;  // a token must fit in shared memory
 inline constexpr int kMaxStages = 4;
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 inline constexpr int kWeightBytes = kOutputs * kStreams * kSliceWidth * sizeof(float);  // of a slice of fn
@@ -21,6 +25,7 @@ inline constexpr int kWeightBytes = kOutputs * kStreams * kSliceWidth * sizeof(f
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kEpilogueWarps = 6;
 inline constexpr int kThreads = (kConsumerWarps + kEpilogueWarps + 2) * 32;
+inline constexpr int kDecodeThreads = kConsumerWarps * 32;
 
 // Some columns' share of one tile's sums.
 struct alignas(16) Sums {
@@ -94,7 +99,8 @@ struct Plan {
   int32_t blocks;
   int32_t shared_bytes;
   int32_t slices;
-  int32_t groups;  // a work unit is one slice of every groups-th tile
+  int32_t groups;    // the work units of each slice
+  int32_t arrivals;  // the warps that read the epoch
   int32_t stages;
   int32_t slots;          // 1 or 2
   int32_t cached_slices;  // of a slot. The epilogue fetches the rest of a longer row each time it needs it.

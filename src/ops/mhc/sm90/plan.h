@@ -14,4 +14,8 @@ struct Room {
 
 Plan plan(const Params& p, const Room& room);
 
+// It has a block for each work unit and each token, whatever the SM count.
+Plan decode_plan(const Params& p);
+int decode_blocks(int64_t tokens, int64_t hidden);
+
 }  // namespace sennit::mhc::sm90

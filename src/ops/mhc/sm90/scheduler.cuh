@@ -13,6 +13,12 @@ using gpu::kLanes;
 inline constexpr int kFirstEpilogueWarp = kConsumerWarps;
 inline constexpr int kProducerWarp = kFirstEpilogueWarp + kEpilogueWarps;
 
+// The broadcast keeps the compiler from working the address out anew, slowly, at each use.
+SENNIT_DEVICE Shared& own_shared() {
+  extern __shared__ __align__(128) gpu::Words memory[];
+  return *static_cast<Shared*>(__cvta_shared_to_generic(gpu::from_lane(gpu::shared_address(memory), 0)));
+}
+
 // Between the producer and the consumers.
 SENNIT_DEVICE gpu::LoadPipeline<kMaxStages> tile_pipeline(Shared& shared) {
   return {shared.barriers.tile_loaded};

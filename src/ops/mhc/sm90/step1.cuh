@@ -17,6 +17,11 @@ struct OwnX {
   uint32_t column;
 };
 
+SENNIT_DEVICE Words pack(const float (&v)[kVector]) {
+  return {gpu::pack_bf16(v[0], v[1]), gpu::pack_bf16(v[2], v[3]), gpu::pack_bf16(v[4], v[5]),
+          gpu::pack_bf16(v[6], v[7])};
+}
+
 // `inputs` is the streams and then x; `mixes` is comb_mix and then post_mix.
 SENNIT_DEVICE void mix_streams(const Words (&inputs)[kStreams + 1], const Quad (&mixes)[kStreams + 1],
                                Words (&rows)[kStreams]) {

@@ -8,7 +8,7 @@ namespace sennit::mhc::backward {
 class SumsPass {
  public:
   struct Weights {
-    sm90::Weights fn;
+    sm90::Weights<> fn;
     NormWeight norm;
   };
 
