@@ -5,10 +5,12 @@ import subprocess
 import sys
 import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 
+from integrations.calls import Launches
 from sennit import mhc
 from sennit.bench import timer
 from sennit.bench.comparison import Comparison
@@ -32,6 +34,18 @@ def measure(function, problem, device=CPU, **tolerances):
 def test_the_floor_counts_the_least_traffic():
     assert Problem(4096, 7168).bytes_moved == 20 * 4096 * 7168 + 384 * 7168
     assert Problem(4096, 7168, quant="1x128").bytes_moved == 21 * 4096 * 7168 + 384 * 7168
+
+
+def test_a_foreign_kernel_runs_before_each_call_and_its_time_is_taken_off(monkeypatch):
+    def count_kernels(calls, _device):
+        with Launches() as launches, mock.patch.object(torch, "neg", wraps=torch.neg) as neg:
+            calls[0]()
+        assert neg.call_count == 1
+        return lambda _seconds: 2 + 5 * launches.counts.get("sennit_mhc_post_pre", 0)
+
+    monkeypatch.setattr(timer, "prepare", count_kernels)
+    row = suite.measure(Problem(3, 256), survey(CPU), after_foreign=True)
+    assert {name: result.microseconds for name, result in row.results.items()} == {"sennit": 5}
 
 
 @pytest.mark.parametrize(("shifted", "quant"), VARIANTS)

@@ -38,7 +38,7 @@ def write(address, value):
 
 
 @each_tier
-@pytest.mark.parametrize("tokens", [1, 4096])
+@pytest.mark.parametrize("tokens", [100, 4096])
 def test_work_that_never_comes_is_an_error_and_no_hang(tokens, hidden):
     case = make_case("cuda", tokens, hidden)
     graph, replayed, state = capture_with_state(case)
@@ -60,9 +60,22 @@ def test_work_that_never_comes_is_an_error_and_no_hang(tokens, hidden):
     sennit.check("cuda")
 
 
-def test_the_epoch_passes_its_wrap_around():
+def test_sums_that_never_come_to_the_decode_kernel_are_an_error_and_no_hang():
     need_hopper_kernels()
-    case = make_case("cuda", 200, 7168)
+    case = make_case("cuda", 1, TUNED)
+    graph, replayed, state = capture_with_state(case)
+    write(state, c_uint64(EPOCH_LENGTH - 1))  # so that the first block to arrive has a tag of its own
+    graph.replay()
+    torch.cuda.synchronize()
+    assert replayed.y[0].isnan().all()
+    with pytest.raises(RuntimeError, match="a wait ran out"):
+        case.run()
+
+
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_the_epoch_passes_its_wrap_around(tokens):
+    need_hopper_kernels()
+    case = make_case("cuda", tokens, 7168)
     graph, replayed, state = capture_with_state(case)
     # The count of arrivals and the epoch each pass 32 bits, and then the count wraps.
     for last in (1 << 32, EPOCH_LENGTH << 32, 1 << 63, 1 << 64):

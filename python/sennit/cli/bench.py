@@ -64,6 +64,11 @@ def register(subparsers: Any) -> None:
     mhc.add_argument("--hidden", type=_sizes(_HIDDEN_STEP), metavar="H,H", help="default: 7168,5120,4096")
     mhc.add_argument("--mode", choices=("normal", "shifted"), default="normal", help="default: %(default)s")
     mhc.add_argument("--quant", choices=("1x128", "1x32"), help="cast y to FP8 too")
+    mhc.add_argument(
+        "--after-foreign",
+        action="store_true",
+        help="for mhc and linear: time each call after another library's kernel that writes x, less its time",
+    )
     fp8 = parser.add_argument_group("fp8", "--tokens gives M and --hidden K; eager is torch._scaled_mm.")
     fp8.add_argument("--outputs", type=_sizes(16), metavar="N,N", help="default: a model's projections")
     fp8.add_argument("--part", nargs="+", choices=("tensor", "row", "block", "quantize", "pair"))
@@ -76,11 +81,6 @@ def register(subparsers: Any) -> None:
     )
     linear = parser.add_argument_group("linear", "It takes fp8's sizes; eager is PyTorch's product in bf16.")
     linear.add_argument("--layout", choices=("fp32", "e8m0", "32x32", "batched"), help="default: all")
-    linear.add_argument(
-        "--after-foreign",
-        action="store_true",
-        help="as in a model, time each call after another library's kernel that writes x, less its time",
-    )
     linear.add_argument(
         "--no-precompile",
         dest="precompile",
@@ -153,6 +153,8 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if not set(args.peers or ()) <= set(known):
         others = f", or some of {', '.join(known)}" if known else ""
         parser.error(f"argument --peers: for {args.op}, expected none{others}, got {','.join(args.peers)!r}")
+    if args.after_foreign and args.op not in ("mhc", "linear"):
+        parser.error(f"argument --after-foreign: it is for mhc and linear, and not for {args.op}")
     if hasattr(suite, "run"):
         return int(suite.run(args))
     results = report.Report(suite.title(args), machine.survey(machine.choose_device(args.device)))

@@ -21,7 +21,7 @@ constexpr auto kTunedRule = "bf16, 4 streams and a hidden size that is a multipl
 KernelSpec sm90_decode() {
   return {.name = "mhc_sm90_decode",
           .source = "ops/mhc/sm90/decode.cu",
-          .features = {"mma_bf16", "fp8_convert", "pdl", "tma"},
+          .features = {"cp_async", "mma_bf16", "fp8_convert", "pdl", "tma"},
           .targets = {"sm_90a"},
           .order = "slices",
           .threads = sm90::kDecodeThreads,
@@ -83,17 +83,6 @@ std::vector<Shape> probes() {
   return shapes;
 }
 
-Description<BoundaryCall> describe(Op op) {
-  constexpr std::array kNames{"mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.post", "mhc.head"};
-  Description<BoundaryCall> description{boundary_spec(kNames.at(static_cast<size_t>(op)))};
-  description.spec.is_main = op == Op::kPostPre;
-  add_sm90(op, description);
-  for (const Type type : kWideTypes) {
-    for (const bool usual : {true, false}) description.add(portable_kernel(type, usual), portable::launch);
-  }
-  return description;
-}
-
 template <Op kOp>
 Description<BoundaryCall> describe_one() {
   return describe(kOp);
@@ -147,6 +136,17 @@ pack::OpSpec boundary_spec(const char* name) {
           .probes = probes(),
           .layout_headers = {"core/host_device.h", "ops/mhc/params.h", "ops/mhc/portable/params.h",
                              "ops/mhc/sm90/params.h"}};
+}
+
+Description<BoundaryCall> describe(Op op) {
+  constexpr std::array kNames{"mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.post", "mhc.head"};
+  Description<BoundaryCall> description{boundary_spec(kNames.at(static_cast<size_t>(op)))};
+  description.spec.is_main = op == Op::kPostPre;
+  add_sm90(op, description);
+  for (const Type type : kWideTypes) {
+    for (const bool usual : {true, false}) description.add(portable_kernel(type, usual), portable::launch);
+  }
+  return description;
 }
 
 const CatalogOp<BoundaryCall>& catalog_op(Op op) { return kOps[static_cast<size_t>(op)]; }

@@ -7,6 +7,7 @@
 namespace sennit::mhc {
 
 const CatalogOp<BoundaryCall>& catalog_op(Op op);
+Description<BoundaryCall> describe(Op op);
 
 // An op of this name with a boundary's dimensions, probes and headers, and no kernels yet.
 pack::OpSpec boundary_spec(const char* name);

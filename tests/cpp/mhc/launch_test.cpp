@@ -3,6 +3,7 @@
 
 #include <sennit/mhc.h>
 
+#include <algorithm>
 #include <map>
 
 #include "device/fake_driver.h"
@@ -15,21 +16,23 @@ namespace {
 
 class MhcLaunch : public device::cuda::FakeDriverTest {
  protected:
-  void launch_first_kernel(Stream& stream, int tokens, int hidden) {
+  void launch(std::string_view name, Stream& stream, int tokens, int hidden) {
     Params params{};
     params.tokens = tokens;
     params.hidden = hidden;
     params.streams = 4;
     params.fn = &weights_;
-    post_pre_.launches.front()(
-        {post_pre_.spec.kernels.data(), nullptr},
+    const auto kernel = std::ranges::find(post_pre_.spec.kernels, name, &pack::KernelSpec::name);
+    post_pre_.launches.at(kernel - post_pre_.spec.kernels.begin())(
+        {&*kernel, nullptr},
         {*gpu_, params, {.stream = &stream, .sm_count = gpu_->sm_count(&stream), .workspace = nullptr}});
   }
 
-  sm90::Arguments launch_boundary(Stream& stream, int tokens, int hidden) {
+  sm90::Arguments launch_boundary(Stream& stream, int tokens, int hidden,
+                                  std::string_view name = "mhc_sm90_mix_s3") {
     sm90::Arguments arguments{};
     on_launch_ = [&](const void* given) { arguments = *static_cast<const sm90::Arguments*>(given); };
-    launch_first_kernel(stream, tokens, hidden);
+    launch(name, stream, tokens, hidden);
     on_launch_ = nullptr;
     return arguments;
   }
@@ -84,6 +87,20 @@ TEST_F(MhcLaunch, TheGridAndTheWorkUnitsFitAnyPartition) {
                     arguments.plan.groups <= ceil_div(tokens, sm90::kTileTokens));
         ASSERT_LE(arguments.plan.groups * arguments.plan.slices, sm90::kMaxWorkUnits);
       }
+    }
+  }
+}
+
+TEST_F(MhcLaunch, TheDecodeKernelsTokensComeAfterAllTheWorkUnitsWithinOneEpoch) {
+  for (int hidden = sm90::kHiddenStep; hidden <= sm90::kMaxDecodeHidden; hidden += sm90::kHiddenStep) {
+    for (const int tokens : {1, 8, 9, sm90::kMaxDecodeTokens}) {
+      Stream stream{1};
+      const sm90::Arguments arguments = launch_boundary(stream, tokens, hidden, "mhc_sm90_decode");
+      SCOPED_TRACE(testing::Message() << "T " << tokens << ", H " << hidden);
+      ASSERT_EQ(arguments.work_units(), arguments.tiles() * sm90::kBands * arguments.plan.slices);
+      ASSERT_EQ(launches_.back().blocks, arguments.work_units() + tokens);
+      ASSERT_EQ(arguments.plan.arrivals, launches_.back().blocks);
+      ASSERT_LE(arguments.plan.arrivals, sm90::State::kEpochLength);
     }
   }
 }

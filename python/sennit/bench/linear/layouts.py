@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sennit import fp8
+from sennit.bench import foreign
 from sennit.bench.linear.problem import MOST_WIDE_TOKENS, Problem
 from sennit.bench.report import SENNIT
 
@@ -28,7 +29,7 @@ class Layout:
 
     def title(self, after_foreign: bool) -> str:
         return f"FP8 linear: {self.description}; from bf16 up to M={MOST_WIDE_TOKENS}, and from FP8 above" + (
-            "; after torch.neg, less its time" if after_foreign else ""
+            foreign.TITLE if after_foreign else ""
         )
 
 

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sennit import fp8
-from sennit.bench import timer
+from sennit.bench import foreign, timer
 from sennit.bench.comparison import Comparison
 from sennit.bench.fp8.problem import CAST_SPREAD, error, tolerance
 from sennit.bench.linear import layouts
@@ -37,14 +36,14 @@ def measure(
     comparison = Comparison[int, _Outputs](
         device, range(len(data.weights)), lambda _, outputs: {"out": error(*outputs)}
     )
-    foreign: dict[str, str] = {}  # for each candidate, the column of the kernel before it
+    columns: dict[str, str] = {}  # for each candidate, the column of the kernel before it
 
     def prepare(name: str) -> tuple[_Checked, str | None]:
         candidate, expected = entries[name].prepare(entries[name].data), _expected(entries[name])
         before = []
         if after_foreign:
-            before.append(_foreign(candidate.activations))
-            foreign[name] = str(candidate.activations[0].dtype)
+            before.append(foreign.writer(candidate.activations))
+            columns[name] = str(candidate.activations[0].dtype)
         calls = {config: _chain([*before, call], expected) for config, call in candidate.settings.items()}
         return comparison.fastest(calls)
 
@@ -54,8 +53,8 @@ def measure(
             candidates[str(x.dtype)] = functools.partial(_foreign_alone, data.copies(x))
     tolerances = {name: {"out": _tolerance(entry)} for name, entry in entries.items()}
     results = comparison.measure_all(candidates, {"out": 0}, tolerances)
-    for name, column in foreign.items():
-        results[name] = _less(results[name], results[column])
+    for name, column in columns.items():
+        results[name] = foreign.less(results[name], results[column])
     return {name: results[name] for name in entries}
 
 
@@ -83,21 +82,6 @@ def _chain(calls: Sequence[Call], expected: Tensor) -> _Checked:
     return lambda i: ([call(i) for call in calls][-1], expected)
 
 
-def _foreign(activations: Sequence[Tensor]) -> Call:
-    """A kernel of PyTorch's that writes a copy of x anew, with the same values."""
-    targets = [x.view(torch.int8) if x.element_size() == 1 else x for x in activations]  # FP8 has no neg
-    negated = -targets[0]
-    return lambda i: torch.neg(negated, out=targets[i])
-
-
 def _foreign_alone(activations: Sequence[Tensor]) -> tuple[_Checked, str | None]:
     one = torch.ones(1)  # there is nothing to check
-    return _chain([_foreign(activations), lambda _: one], one), None
-
-
-def _less(both: Result, foreign: Result) -> Result:
-    if both.microseconds is None:
-        return both
-    if foreign.microseconds is None or foreign.microseconds >= both.microseconds:
-        return Result(failure=foreign.failure or "it took no longer than torch.neg alone")
-    return replace(both, microseconds=both.microseconds - foreign.microseconds)
+    return _chain([foreign.writer(activations), lambda _: one], one), None

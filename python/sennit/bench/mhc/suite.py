@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from sennit import mhc, pack
+from sennit.bench import foreign
 from sennit.bench.comparison import Comparison, Prepare
 from sennit.bench.machine import Machine
 from sennit.bench.mhc import problem as mhc_problem
@@ -29,6 +30,9 @@ _SMALL_VALUES = 4096
 
 _PORTABLE = "portable"  # Sennit's kernel for any card. It is timed only if it is asked for.
 _MOST_USUAL_HIDDEN = 65536  # as in the rule for its quicker form
+_FOREIGN = "torch.neg"
+
+_Candidates = dict[str, Prepare[Inputs, mhc.Boundary]]
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,8 @@ PEERS = {
 
 def title(args: argparse.Namespace) -> str:
     cast = f", FP8 {args.quant}" if args.quant else ""
-    return f"mHC post_pre: {args.mode}, bf16, {mhc_problem.STREAMS} streams, with the norm{cast}"
+    after = foreign.TITLE if args.after_foreign else ""
+    return f"mHC post_pre: {args.mode}, bf16, {mhc_problem.STREAMS} streams, with the norm{cast}{after}"
 
 
 def problems(args: argparse.Namespace, machine: Machine) -> Iterator[Problem]:
@@ -81,25 +86,48 @@ def rows(args: argparse.Namespace, machine: Machine) -> Iterator[Row]:
             name for name, peer in PEERS.items() if name != _PORTABLE and _obstacle(peer, machine) is None
         ]
     for problem in problems(args, machine):
-        yield measure(problem, machine, peers)
+        yield measure(problem, machine, peers, args.after_foreign)
 
 
 def tolerances(problem: Problem) -> dict[str, float]:
     return _SMALL_TOLERANCES if problem.tokens * problem.hidden < _SMALL_VALUES else _TOLERANCES
 
 
-def measure(problem: Problem, machine: Machine, peers: Sequence[str] = ()) -> Row:
+def measure(
+    problem: Problem, machine: Machine, peers: Sequence[str] = (), after_foreign: bool = False
+) -> Row:
     """Peers that have no kernel for the problem are left out."""
     device = torch.device(machine.device)
     comparison = Comparison(device, problem.copies(device), mhc_problem.errors)
-    candidates: dict[str, Prepare[Inputs, mhc.Boundary]] = {SENNIT: lambda: _sennit(comparison.copies[0])}
+    candidates: _Candidates = {SENNIT: lambda: _sennit(comparison.copies[0])}
     for name in peers:
         if PEERS[name].serves(problem):
             candidates[name] = functools.partial(_prepare, name, problem, machine, comparison)
+    if after_foreign:
+        candidates = _after_foreign(candidates, comparison.copies)
     results = comparison.measure_all(
         candidates, _PEER_TOLERANCES, dict.fromkeys((SENNIT, _PORTABLE), tolerances(problem))
     )
+    if after_foreign:
+        alone = results.pop(_FOREIGN)
+        results = {name: foreign.less(result, alone) for name, result in results.items()}
     return Row({"T": problem.tokens, "H": problem.hidden}, machine.floor(problem.bytes_moved), results)
+
+
+def _after_foreign(candidates: _Candidates, copies: Sequence[Inputs]) -> _Candidates:
+    """With one more, for the foreign kernel alone."""
+    write, places = (
+        foreign.writer([each.x for each in copies]),
+        {id(each): i for i, each in enumerate(copies)},
+    )
+    right = mhc_problem.fused(copies[0])
+
+    def prefixed(prepare: Prepare[Inputs, mhc.Boundary]) -> tuple[Function, str | None]:
+        function, config = prepare()
+        return lambda inputs: (write(places[id(inputs)]), function(inputs))[1], config
+
+    everyone = candidates | {_FOREIGN: lambda: (lambda _: right, None)}
+    return {name: functools.partial(prefixed, prepare) for name, prepare in everyone.items()}
 
 
 def _sennit(inputs: Inputs) -> tuple[Function, str | None]:

@@ -1,0 +1,79 @@
+"""Hopper's kernel for a few tokens gives the bits of the one for many."""
+
+import pytest
+import torch
+
+from sennit import pack
+
+from .cases import DISTINCT_NUMBERS, UE8M0_1X128, each_form, make_case, sm_count
+from .checks import assert_accurate, assert_same_bits
+from .gpu import capture, green_stream, holding_sms, need_hopper_kernels
+
+pytestmark = pytest.mark.gpu
+
+DECODE, GENERAL = "mhc_sm90_decode", "mhc_sm90_mix_s3"
+
+
+@pytest.fixture(autouse=True)
+def _on_hopper():
+    need_hopper_kernels()
+
+
+def run(kernel, case, **options):
+    with pack.force("mhc.post_pre", kernel):
+        return case.run(**options)
+
+
+@pytest.mark.parametrize("hidden", [4096, 5120, 7168])
+def test_it_is_chosen_up_to_16_tokens(hidden):
+    for tokens, kernel in ((1, DECODE), (16, DECODE), (65, GENERAL)):
+        make_case("cuda", tokens, hidden).run()
+        assert pack.last_kernel() == kernel
+
+
+@each_form
+@pytest.mark.parametrize("hidden", [1024, 4096, 7168, 12288])
+@pytest.mark.parametrize("norm", [False, True, torch.float32], ids=["no norm", "bf16", "fp32"])
+def test_both_kernels_give_the_same_bits(hidden, shifted, norm):
+    for tokens in (1, 7, 8, 9, 33, 64):
+        case = make_case("cuda", tokens, hidden, shifted=shifted, norm=norm, numbers=DISTINCT_NUMBERS)
+        assert_accurate(case, run(DECODE, case))
+        for options in ({}, {"quant": "1x128"}, {"quant": "1x32"}, UE8M0_1X128):
+            assert_same_bits(run(DECODE, case, **options), run(GENERAL, case, **options))
+
+
+def test_the_two_take_turns_with_one_state():
+    case = make_case("cuda", 40, 4096)
+    for kernel in (DECODE, GENERAL, GENERAL, DECODE, DECODE, GENERAL, DECODE, GENERAL) * 4:
+        case.redraw()
+        assert_accurate(case, run(kernel, case))
+
+
+def test_each_replay_is_a_fresh_run():
+    case = make_case("cuda", 16, 4096)
+    graph, replayed = capture(lambda: run(DECODE, case))
+    for _ in range(500):
+        case.redraw()
+        graph.replay()
+        assert_same_bits(replayed, run(GENERAL, case))
+
+
+def test_one_free_sm_is_enough_for_its_largest_grid():
+    case = make_case("cuda", 64, 12288)
+    expected, ours = run(GENERAL, case), torch.cuda.Stream()
+    out = expected.blank()
+
+    def run_on(stream):
+        with torch.cuda.stream(stream):
+            run(DECODE, case, out=out)
+        stream.synchronize()
+
+    for stream in (green_stream(8), ours):
+        out.poison()
+        torch.cuda.synchronize()
+        run_on(stream)
+        assert_same_bits(out, expected)
+    out.poison()
+    with holding_sms(sm_count("cuda") - 1, torch.cuda.Stream()):
+        run_on(ours)
+    assert_same_bits(out, expected)
