@@ -41,7 +41,7 @@ def test_a_foreign_kernel_runs_before_each_call_and_its_time_is_taken_off(monkey
         with Launches() as launches, mock.patch.object(torch, "neg", wraps=torch.neg) as neg:
             calls[0]()
         assert neg.call_count == 1
-        return lambda _seconds: 2 + 5 * launches.counts.get("sennit_mhc_post_pre", 0)
+        return lambda _seconds: 2 + 5 * launches.counts["post_pre"]
 
     monkeypatch.setattr(timer, "prepare", count_kernels)
     row = suite.measure(Problem(3, 256), survey(CPU), after_foreign=True)
