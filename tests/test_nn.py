@@ -37,7 +37,8 @@ def run(modules, x, sublayer=torch.sin):
 
 
 def run_in_float64(modules, x):
-    numbers, head = reference.Numbers(**NUMBERS), modules[-1]
+    head = modules[-1]
+    numbers = reference.Numbers(**NUMBERS, eps_outside_sqrt=head.eps_outside_sqrt)
     streams = x[:, None].expand(-1, head.streams, -1)
     carried = torch.eye(head.streams, device=x.device)[:1]
     for each in modules[:-1]:
@@ -48,7 +49,9 @@ def run_in_float64(modules, x):
     return reference.collapse(streams, pre, head.norm_weight, numbers)
 
 
-@pytest.mark.parametrize("options", [{}, {"shifted": True}, {"norm": False}, {"streams": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"shifted": True}, {"norm": False}, {"streams": 2}, {"eps_outside_sqrt": True}], ids=str
+)
 def test_values_and_gradients(device, options):
     modules = stack(96, device=device, **options)
     x = (2e-3 * torch.randn(7, 96, device=device)).requires_grad_()

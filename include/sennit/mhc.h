@@ -78,6 +78,8 @@ typedef struct sennit_mhc_args {
   /* Optional, with y_fp8: fp32, or e8m0 to round each scale up to a power of two. By default the type of
    * y_scale, which must be able to hold it. An int32 counts as e8m0. */
   const DLDataType* scale_format;
+
+  const int32_t* eps_outside_sqrt; /* default 0. If 1, step 2 divides by sqrt(mean(flat(R)^2)) + rms_eps. */
 } sennit_mhc_args;
 
 /* Steps 1 to 6. */

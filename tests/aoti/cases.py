@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, scaled_mm
 
 from fp8.cases import E4M3, E5M2
-from mhc.cases import DISTINCT_NUMBERS, OPS, PER_TOKEN, Case, Result, make_case
+from mhc.cases import DISTINCT_NUMBERS, EPS_OUTSIDE, OPS, PER_TOKEN, Case, Result, make_case
 from mhc.reference import Numbers
 from moe.cases import random_layers
 from sennit import aoti, fp8, mhc, moe
@@ -20,6 +20,7 @@ BOUNDARIES = {
     **{f"{op}, all present": (op, {"numbers": DISTINCT_NUMBERS}, {}) for op in OPS},
     **{f"{op}, all absent": (op, {"pre_mix": None, "norm_weight": None}, {}) for op in OPS if op != "post"},
     "post_pre, defaults given": ("post_pre", {"numbers": vars(Numbers())}, {"quant": None, "return_y": True}),
+    "head, eps outside": ("head", {"numbers": EPS_OUTSIDE | {"rms_eps": 1.0}}, {}),
     "post_pre, 1x128": ("post_pre", {}, {"quant": "1x128"}),
     "post_pre, 1x128 in ue8m0": ("post_pre", {}, {"quant": "1x128", "scale_format": "ue8m0"}),
     "pre, 1x32": ("pre", {}, {"quant": "1x32"}),

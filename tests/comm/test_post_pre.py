@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mhc.cases import DISTINCT_NUMBERS, Result, each_form, each_tier, make_case
+from mhc.cases import DISTINCT_NUMBERS, EPS_OUTSIDE, Result, each_form, each_tier, make_case
 from mhc.checks import assert_fp8_is_cast_of_y
 from mhc.gpu import has_hopper_kernels, launches_of
 from sennit import mhc
@@ -39,6 +39,11 @@ def test_any_number_of_tokens(make_group, device, world, hidden):
 def test_every_option(make_group, device, hidden, shifted, quant, scale_format):
     case = make_case(device, 5, hidden, shifted=shifted, norm=shifted, numbers=DISTINCT_NUMBERS)
     check(make_group(device, 2 + shifted), case, quant=quant, scale_format=scale_format, return_y=shifted)
+
+
+@each_tier
+def test_eps_outside_sqrt(make_group, device, hidden):
+    check(make_group(device, 2), make_case(device, 5, hidden, numbers=EPS_OUTSIDE | {"rms_eps": 1.0}))
 
 
 @each_dtype

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from mhc import test_eps_outside_sqrt as eps_outside
 from mhc.cases import DISTINCT_NUMBERS, DTYPES, OPS, UE8M0_1X128, each_form, make_case
 from mhc.checks import assert_accurate, assert_fp8_is_cast_of_y, assert_same_bits
 from mhc.gradients import assert_gradients_accurate, assert_same_gradients, gradients, make_upstream
@@ -36,6 +37,12 @@ def test_every_forward_kernel(card):
 def test_every_forward_op(card, op, shifted):
     case = make_case("cpu", 7, 640, shifted=shifted, norm=shifted, magnitude=1e-3, numbers=DISTINCT_NUMBERS)
     check(case, op)
+
+
+@pytest.mark.parametrize(("op", "shape"), [("post_pre", (9, 320)), ("head", (5, 301, 6, torch.float32))])
+def test_eps_outside_sqrt(card, op, shape):
+    eps_outside.check_forward("cpu", op, *shape)
+    eps_outside.check_backward("cpu", op, *shape)
 
 
 def test_a_model_s_width(card):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mhc import reference
-from mhc.cases import bits
+from mhc.cases import EPS_OUTSIDE, bits
 from mhc.checks import assert_close_in_l2, assert_mix_close
 from sennit import fp8
 from sennit.integrations import sglang, vllm
@@ -46,6 +46,13 @@ def test_post(device, function):
 def test_head(device, function):
     case = small_case(device)
     calls.check_head(case, function(case.residual, *calls.head_weights(case)))
+
+
+def test_sglangs_eps_outside_sqrt(device):
+    case = small_case(device, numbers=calls.NUMBERS | EPS_OUTSIDE)
+    returned = sglang.mhc_pre(case.residual, *weights(case), **norm(case), eps_outside_sqrt=True)
+    check(case, "pre", case.residual, *returned)
+    calls.check_head(case, sglang.fused_hc_head(case.residual, *calls.head_weights(case), True))
 
 
 def test_broadcast(device):
@@ -188,8 +195,6 @@ def test_errors_use_the_engines_names(engine, name):
 @pytest.mark.parametrize(
     ("function", "changes", "message"),
     [
-        (sglang.mhc_pre, {"eps_outside_sqrt": True}, "^eps_outside_sqrt: .* without SENNIT_PLUGINS"),
-        (sglang.fused_hc_head, {"eps_outside_sqrt": True}, "^eps_outside_sqrt: "),
         (sglang.mhc_pre, {"norm_weight": torch.ones(1024)}, "^norm_eps: "),
         (sglang.mhc_mega_boundary, {"y_fp8": torch.ones(1), "moe_input": ()}, "^y_fp8: "),
         (vllm.mhc_pre_delayed_tilelang, {"x": torch.ones(5, 1023, dtype=torch.bfloat16)}, "^x: "),

@@ -45,6 +45,7 @@ class Args(ctypes.Structure):
         *((name, POINTER(Tensor)) for name in (*_INPUTS, *_OUTPUTS, "y_shared_scale")),
         ("optional_numbers", c_void_p * 8),
         ("scale_format", POINTER(DataType)),
+        ("eps_outside_sqrt", POINTER(c_int32)),
     )
 
 

@@ -13,7 +13,7 @@ BOUNDARY_OPS = OPS[:3]
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 PER_TOKEN = ("x", "residual", "post_mix", "comb_mix", "pre_mix")
 WEIGHTS = ("fn", "scale", "base", "norm_weight")
-HEAD_NUMBERS = ("rms_eps", "pre_eps", "norm_eps", "norm_scale")
+HEAD_NUMBERS = ("rms_eps", "pre_eps", "norm_eps", "norm_scale", "eps_outside_sqrt")
 
 # No two alike, and each large enough to show against inputs near 1e-3.
 DISTINCT_NUMBERS = {
@@ -25,6 +25,9 @@ DISTINCT_NUMBERS = {
     "norm_eps": 2e-5,
     "norm_scale": 0.75,
 }
+
+# Against such inputs this eps halves the products, and inside the root it would all but remove them.
+EPS_OUTSIDE = {"rms_eps": 1e-3, "eps_outside_sqrt": True}
 
 UE8M0_1X128 = {"quant": "1x128", "scale_format": "ue8m0"}
 

@@ -16,6 +16,7 @@ class Numbers:
     sinkhorn_iters: int = 20
     norm_eps: float = 1e-6
     norm_scale: float = 1.0
+    eps_outside_sqrt: bool = False
 
 
 def post(x, residual, post_mix, comb_mix):
@@ -25,6 +26,9 @@ def post(x, residual, post_mix, comb_mix):
 
 def _products(rows, fn, numbers):
     flat = rows.double().flatten(1)
+    if numbers.eps_outside_sqrt:  # at zero a norm's gradient is 0, where a square root's is NaN
+        root = flat.norm(dim=1, keepdim=True) / flat.shape[1] ** 0.5
+        return flat @ fn.double().T / (root + numbers.rms_eps)
     mean_square = flat.square().sum(1, keepdim=True) / flat.shape[1]
     return flat @ fn.double().T / (mean_square + numbers.rms_eps).sqrt()
 

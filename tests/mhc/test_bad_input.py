@@ -80,6 +80,7 @@ def test_wrong_devices(case, op):
         ("sinkhorn_iters", [0, -1, 10_001, 2**32 + 20, 2**70], ValueError),
         ("sinkhorn_iters", [2.5, None], TypeError),
         ("norm_eps", ["1e-6", None], TypeError),
+        ("eps_outside_sqrt", [2, 0.5, None, "True"], TypeError),
         ("quant", ["128x128", "", 1], ValueError),
         ("return_y", [False], ValueError),
     ],

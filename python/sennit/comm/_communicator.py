@@ -162,6 +162,7 @@ class Communicator:
         sinkhorn_iters: int = 20,
         norm_eps: float = 1e-6,
         norm_scale: float = 1.0,
+        eps_outside_sqrt: bool = False,
         batch_invariant: bool = True,
     ) -> mhc.Boundary:
         """`sennit.mhc.post_pre` of the sum of every rank's `x`, with the same bits as the two calls.
@@ -169,10 +170,11 @@ class Communicator:
         On a GPU it is one launch for an `x` of up to 1.99 MiB.
         """
         others = (residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
-        options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+        numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
         casts = (quant, scale_format, return_y)
         self._expect_usable()
         try:
+            options = mhc_ops.options(numbers, eps_outside_sqrt)
             if self._peers is not None and self.route(x) == "direct":
                 fused, inputs = ops.OPS[ops.POST_PRE], (x, *others, self._peers.id)
                 if out is not None and torch.compiler.is_compiling():  # as in _counted

@@ -76,6 +76,7 @@ def post_pre(
     sinkhorn_iters: int = 20,
     norm_eps: float = 1e-6,
     norm_scale: float = 1.0,
+    eps_outside_sqrt: bool = False,
     batch_invariant: bool = True,
 ) -> Boundary:
     """Mixes a sublayer's output into the streams and prepares the next one's input: steps 1 to 6.
@@ -102,9 +103,11 @@ def post_pre(
         sinkhorn_iters: the rounds of step 4.
         norm_eps: for the norm of step 5.
         norm_scale: multiplies `norm_weight`.
+        eps_outside_sqrt: step 2 divides by `sqrt(mean) + rms_eps`, as in Megatron-LM and ERNIE.
         batch_invariant: changes nothing. A token's results never depend on T or on its row.
     """
-    options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+    numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+    options = _ops.options(numbers, eps_outside_sqrt)
     if out is None and not is_dynamo_compiling():  # spelt out, since each layer waits for it
         cast = _ops.quant_code(quant, return_y, scale_format)
         values = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix, cast, return_y)
@@ -152,10 +155,12 @@ def pre(
     sinkhorn_iters: int = 20,
     norm_eps: float = 1e-6,
     norm_scale: float = 1.0,
+    eps_outside_sqrt: bool = False,
     batch_invariant: bool = True,
 ) -> Boundary:
     """Steps 2 to 6 of `post_pre`. The result's `residual` is the input itself; that of `out` is not used."""
-    options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+    numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+    options = _ops.options(numbers, eps_outside_sqrt)
     inputs = (residual, fn, scale, base, norm_weight, pre_mix)
     cast = _ops.quant_code(quant, return_y, scale_format)
     if out is None:
@@ -184,10 +189,12 @@ def expand_pre(
     sinkhorn_iters: int = 20,
     norm_eps: float = 1e-6,
     norm_scale: float = 1.0,
+    eps_outside_sqrt: bool = False,
     batch_invariant: bool = True,
 ) -> Boundary:
     """The first layer's boundary: copies `x` to the n streams that `fn` is for, then does as `pre`."""
-    options = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+    numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+    options = _ops.options(numbers, eps_outside_sqrt)
     inputs = (x, fn, scale, base, norm_weight, pre_mix)
     cast = _ops.quant_code(quant, return_y, scale_format)
     if out is None:
@@ -223,6 +230,7 @@ def head(
     pre_eps: float = 1e-6,
     norm_eps: float = 1e-6,
     norm_scale: float = 1.0,
+    eps_outside_sqrt: bool = False,
     batch_invariant: bool = True,
 ) -> Tensor:
     """Collapses the streams after the last layer, and returns `y`.
@@ -230,7 +238,7 @@ def head(
     It computes the pre mix alone, so `fn` is [n, n H], `scale` [1] and `base` [n].
     """
     inputs = (residual, fn, scale, base, norm_weight, pre_mix)
-    options = (rms_eps, pre_eps, norm_eps, norm_scale)
+    options = _ops.options((rms_eps, pre_eps, norm_eps, norm_scale), eps_outside_sqrt)
     if out is None:
         y: Tensor = _ops.HEAD(inputs, options)
         return y

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sennit._runtime import calls
-from sennit._runtime.ops import DECLARED
+from sennit._runtime.ops import DECLARED, Values
 
 POST_PRE = DECLARED["sennit_mhc_post_pre"]
 PRE = DECLARED["sennit_mhc_pre"]
@@ -22,6 +22,14 @@ _SCALES = {
 }
 
 MOST_STREAMS = 8
+
+
+def options(numbers: Values, eps_outside_sqrt: bool) -> Values:
+    """A default is left out, which spares the eager path. The dispatcher would take a number for a flag."""
+    if eps_outside_sqrt is False:
+        return numbers
+    calls.expect_flag("eps_outside_sqrt", eps_outside_sqrt)
+    return (*numbers, eps_outside_sqrt)
 
 
 def quant_code(quant: object, return_y: bool, scale_format: object = None) -> int:

@@ -22,11 +22,14 @@ __all__ = ["HyperConnection", "HyperHead"]
 
 _INITIAL_SCALE = 0.01  # the gating factor of the mHC paper, arXiv:2512.24880, table 5
 _INITIAL_DEVIATION = 0.02  # the paper gives none for `fn`, so this is DeepSeek-V4's in transformers
-_OPTIONS = ("rms_eps", "pre_eps", "post_scale", "sinkhorn_eps", "sinkhorn_iters", "norm_eps")
+_HEAD_OPTIONS = ("rms_eps", "pre_eps", "norm_eps", "eps_outside_sqrt")
+_OPTIONS = (*_HEAD_OPTIONS, "post_scale", "sinkhorn_eps", "sinkhorn_iters")
 
 
 class _Mixer(torch.nn.Module):
     """The weights that turn the streams into mixes, and those of the norm that follows."""
+
+    eps_outside_sqrt = False  # for a module that was pickled before it had the option
 
     def __init__(
         self, hidden: int, streams: int, *, head: bool, norm: bool, device: torch.device | str | None
@@ -112,11 +115,13 @@ class HyperConnection(_Mixer):
         sinkhorn_eps: float = 1e-6,
         sinkhorn_iters: int = 20,
         norm_eps: float = 1e-6,
+        eps_outside_sqrt: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(hidden, streams, head=False, norm=norm, device=device)
         self.shifted = shifted
         self.rms_eps, self.pre_eps, self.norm_eps = rms_eps, pre_eps, norm_eps
+        self.eps_outside_sqrt = eps_outside_sqrt
         self.post_scale, self.sinkhorn_eps, self.sinkhorn_iters = post_scale, sinkhorn_eps, sinkhorn_iters
 
     def forward(self, x: Tensor, previous: mhc.Boundary | None = None) -> mhc.Boundary:
@@ -152,14 +157,14 @@ class HyperHead(_Mixer):
         rms_eps: float = 1e-6,
         pre_eps: float = 1e-6,
         norm_eps: float = 1e-6,
+        eps_outside_sqrt: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(hidden, streams, head=True, norm=norm, device=device)
         self.rms_eps, self.pre_eps, self.norm_eps = rms_eps, pre_eps, norm_eps
+        self.eps_outside_sqrt = eps_outside_sqrt
 
     def forward(self, x: Tensor, previous: mhc.Boundary) -> Tensor:
         """Takes the last sublayer's output and the boundary in front of it, and returns [T, H]."""
         residual = mhc.post(*self._update(x, previous))
-        return mhc.head(
-            residual, *self._weights(), rms_eps=self.rms_eps, pre_eps=self.pre_eps, norm_eps=self.norm_eps
-        )
+        return mhc.head(residual, *self._weights(), **{name: getattr(self, name) for name in _HEAD_OPTIONS})

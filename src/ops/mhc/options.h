@@ -24,6 +24,7 @@ void each_option(Args& args, const Visit& visit) {
                 .most = SENNIT_MHC_MAX_SINKHORN_ITERS);
   SENNIT_OPTION(norm_eps, kEveryMix, .fallback = 1e-6, .least = 0);
   SENNIT_OPTION(norm_scale, kEveryMix, .fallback = 1);
+  SENNIT_OPTION(eps_outside_sqrt, kEveryMix, .fallback = 0, .least = 0, .most = 1, .revision = 1);
 #undef SENNIT_OPTION
 }
 

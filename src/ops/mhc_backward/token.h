@@ -21,7 +21,7 @@ struct Token {
   // Sets factors.weights.
   SENNIT_INLINE void recompute_mixes(const mhc::Params& p, int64_t token) {
     const int n = p.streams;
-    const float inverse = inverse_rms(sums.squares, n * p.hidden, p.rms_eps);
+    const float inverse = projection_factor(p, sums.squares);
     for (int o = 0; o < p.outputs; ++o) {
       shares.base[o] = logit(sums.products[o], inverse, p.scale[scale_index(o, n)], p.base[o]);
     }
@@ -77,7 +77,7 @@ struct Token {
 
   SENNIT_INLINE void differentiate_logits(const mhc::Params& p) {
     const int n = p.streams;
-    const float inverse = inverse_rms(sums.squares, n * p.hidden, p.rms_eps);
+    const float inverse = projection_factor(p, sums.squares);
     float dot = 0;  // of m less base, with its gradient
     int o = 0;
     for (int group = 0; o < p.outputs; ++group) {
@@ -91,7 +91,15 @@ struct Token {
       dot = multiply_add(share, scale, dot);
     }
     for (; o < kOutputsOf<kN>; ++o) factors.products[o] = 0;
-    factors.rows = -dot * inverse * reciprocal(static_cast<float>(n * p.hidden)) * inverse;
+    factors.rows = -dot * inverse * reciprocal(static_cast<float>(n * p.hidden)) * inverse_root(p);
+  }
+
+  // Of step 2's square root, without an eps that is added to it. Where that is 0 so are the products, and
+  // the rows get no gradient through it.
+  [[nodiscard]] SENNIT_INLINE float inverse_root(const mhc::Params& p) const {
+    const bool outside = p.eps_outside_sqrt != 0;
+    const float inverse = inverse_rms(sums.squares, p.streams * p.hidden, outside ? 0 : p.rms_eps);
+    return outside && inverse == __builtin_inff() ? 0 : inverse;
   }
 };
 

@@ -189,6 +189,11 @@ TEST(MhcCheck, WrongNumbers) {
     p.args.sinkhorn_iters = &value;
     expect_refused(p, "sinkhorn_iters");
   }
+  for (const int32_t value : {-1, 2}) {
+    FullProblem p;
+    p.args.eps_outside_sqrt = &value;
+    expect_refused(p, "eps_outside_sqrt");
+  }
 }
 
 TEST(MhcCheck, SizesPastTheLimits) {

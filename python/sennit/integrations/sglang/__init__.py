@@ -42,11 +42,11 @@ def mhc_pre(
     eps_outside_sqrt: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the post mix as [T, n, 1], the comb mix and the sublayer's input."""
-    _expect_eps_inside(eps_outside_sqrt)
     eps = _norm_eps(norm_weight, norm_eps)
     numbers = options(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, eps)
     weights = (fn, hc_scale, hc_base, usable_norm(norm_weight, residual))
-    return post_comb_y(mhc.pre(residual, *weights, out=_symmetric_out(residual), **numbers))
+    out = _symmetric_out(residual)
+    return post_comb_y(mhc.pre(residual, *weights, out=out, eps_outside_sqrt=eps_outside_sqrt, **numbers))
 
 
 @naming()
@@ -93,9 +93,10 @@ def fused_hc_head(
     eps_outside_sqrt: bool = False,
 ) -> Tensor:
     """Collapses the streams after the last layer. `norm_eps` is Sennit's `rms_eps`."""
-    _expect_eps_inside(eps_outside_sqrt)
     scale = calls.expect_tensor("hc_scale", hc_scale).reshape(-1)  # SGLang takes any shape of one value
-    return mhc.head(x, hc_fn, scale, hc_base, rms_eps=norm_eps, pre_eps=hc_eps)
+    return mhc.head(
+        x, hc_fn, scale, hc_base, rms_eps=norm_eps, pre_eps=hc_eps, eps_outside_sqrt=eps_outside_sqrt
+    )
 
 
 @naming(
@@ -145,14 +146,6 @@ def mhc_mega_boundary(
     numbers = (rms_eps, hc_eps, _POST_SCALE, hc_eps, sinkhorn_iters)
     mega_mhc(*inputs, *numbers, weight, norm_eps, 1.0, *outputs, y_fp8, y_gemm_sf, *routed)
     return streams, y, (new_pre, new_post, new_comb)
-
-
-def _expect_eps_inside(eps_outside_sqrt: bool) -> None:
-    if eps_outside_sqrt:
-        raise ValueError(
-            "eps_outside_sqrt: expected False, since Sennit has no such norm. "
-            "Serve this model without SENNIT_PLUGINS."
-        )
 
 
 def _norm_eps(norm_weight: Tensor | None, norm_eps: float | None) -> float:

@@ -68,7 +68,7 @@ class TokenMixes {
 
   SENNIT_DEVICE float entry(int output) const {
     const int n = F::streams(p_);
-    const float inverse = inverse_rms(mixes_.entries[most_sums(n) - 1].sum, n * p_.hidden, p_.rms_eps);
+    const float inverse = projection_factor(p_, mixes_.entries[most_sums(n) - 1].sum);
     const auto& [sum, scale, base] = mixes_.entries[output];
     return logit(sum, inverse, scale, base);
   }
