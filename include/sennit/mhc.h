@@ -29,7 +29,8 @@ extern "C" {
  * T stands for any number of leading dimensions, the same in every tensor. All tensors lie on one
  * device and are contiguous, except the scales of y. On a GPU, activations, norm_weight, fn, the
  * mixes and the workspace are aligned to 16 bytes. No output overlaps another tensor or the
- * workspace. With T = 0 a call succeeds and reads no data pointer. */
+ * workspace, but for post_pre and post new_residual may have exactly residual's memory, with the same
+ * results. With T = 0 a call succeeds and reads no data pointer. */
 typedef struct sennit_mhc_args {
   size_t struct_size;
   void* stream;    /* see sennit_cpu_stream */

@@ -23,7 +23,8 @@ typedef struct sennit_mhc_backward_args {
   size_t workspace_bytes;
 
   /* The forward call. Its inputs and numbers are read, and for post_pre and expand_pre the
-   * new_residual that it wrote. Its stream, workspace and other outputs are not used. */
+   * new_residual that it wrote, which was not in place. Its stream, workspace and other outputs are not
+   * used. */
   const sennit_mhc_args* forward;
 
   /* Read. NULL stands for zeros. */

@@ -61,6 +61,15 @@ def test_it_fills_out(make_group, device):
     assert_same_bits(outs, [right] * 2)
 
 
+def test_the_residual_is_not_updated_in_place(make_group, device):
+    (comm,), case = make_group(device, 1).comms, make_case(device, 3, 1024)
+    before = case.residual.clone()
+    for residual in (case.residual, case.residual[:]):
+        with pytest.raises(ValueError, match=r"^out\.residual: overlaps residual; a collective"):
+            comm.post_pre(**case.arguments("post_pre"), out=mhc.Boundary(*Result(residual=residual)))
+    assert torch.equal(case.residual, before)
+
+
 def test_it_casts_to_fnuz_where_out_has_that_type(make_group):
     group, case = make_group("cpu", 2), make_case("cpu", 3, 1024)
     xs = draw(2, case.x.shape, device="cpu")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mhc import test_eps_outside_sqrt as eps_outside
+from mhc import test_in_place as in_place
 from mhc.cases import DISTINCT_NUMBERS, DTYPES, OPS, UE8M0_1X128, each_form, make_case
 from mhc.checks import assert_accurate, assert_fp8_is_cast_of_y, assert_same_bits
 from mhc.gradients import assert_gradients_accurate, assert_same_gradients, gradients, make_upstream
@@ -43,6 +44,14 @@ def test_every_forward_op(card, op, shifted):
 def test_eps_outside_sqrt(card, op, shape):
     eps_outside.check_forward("cpu", op, *shape)
     eps_outside.check_backward("cpu", op, *shape)
+
+
+@pytest.mark.parametrize("op", ["post_pre", "post"])
+def test_the_residual_in_place(card, op):
+    for index, shape in enumerate(SHAPES):
+        in_place.check(make_case("cpu", *shape, DTYPES[index % 3]), op)
+    with card.current(cus=8):
+        in_place.check(make_case("cpu", 275, 392), op)
 
 
 def test_a_model_s_width(card):

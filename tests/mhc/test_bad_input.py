@@ -152,7 +152,6 @@ def test_scales_of_another_cast(case, op):
 @pytest.mark.parametrize(
     ("field", "name"),
     [
-        ("residual",) * 2,
         ("post_mix",) * 2,
         ("comb_mix",) * 2,
         ("pre_mix",) * 2,

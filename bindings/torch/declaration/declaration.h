@@ -59,6 +59,7 @@ struct Field {
   // Of an option. Stored programs call by position, so one that a released op has gained goes after all else.
   int revision = 0;
   double fallback = 0;
+  std::string replaced{};                  // of an output: the input whose memory it may have, exactly
   std::vector<std::string> entry_names{};  // of a list: "b[0]" and so on
 
   [[nodiscard]] bool may_be_left_out() const { return is_optional && !is_always_returned; }

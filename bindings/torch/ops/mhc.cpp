@@ -116,6 +116,7 @@ void declare_boundary(const char* name, MhcOp kind, bool reduces = false) {
   op.declaration.is_collective = reduces;
   const bool mixes = kind == MhcOp::kPostPre || kind == MhcOp::kPost;
   const bool has_x = mixes || kind == MhcOp::kExpandPre;
+  const char* replaced = mixes && !reduces ? "residual" : "";
 
   if (has_x) op.input("x", call.x);
   if (kind != MhcOp::kExpandPre) op.input("residual", call.residual);
@@ -124,7 +125,7 @@ void declare_boundary(const char* name, MhcOp kind, bool reduces = false) {
     op.input("comb_mix", call.comb_mix);
   }
   if (kind == MhcOp::kPost) {
-    op.output("new_residual", call.new_residual);
+    op.output("new_residual", call.new_residual).replaced = replaced;
     return;
   }
 
@@ -144,7 +145,7 @@ void declare_boundary(const char* name, MhcOp kind, bool reduces = false) {
   if (reduces) op.input("comm", call.comm);
   op.selector("quant", call.quant);  // in the `_out` form, as in C, y_scale selects the cast
   op.selector("return_y", call.return_y);
-  if (has_x) op.output("new_residual", call.new_residual);
+  if (has_x) op.output("new_residual", call.new_residual).replaced = replaced;
   op.declaration.first_alias = has_x ? 'a' : 'b';
   op.output("new_pre_mix", call.new_pre_mix).optional().always_returned();
   op.output("new_post_mix", call.new_post_mix);

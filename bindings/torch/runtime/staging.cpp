@@ -93,12 +93,25 @@ bool may_overlap(const DLTensor& a, const DLTensor& b) {
   return !interleaves(a, b) && !interleaves(b, a);
 }
 
+bool has_same_elements(const DLTensor& a, const DLTensor& b) {
+  if (a.data != b.data || !std::ranges::equal(shape_of(a), shape_of(b))) return false;
+  for (int d = 0; d < a.ndim; ++d) {
+    if (a.shape[d] > 1 && a.strides[d] != b.strides[d]) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
-const DLTensor* Staging::add(const char* name, Tensor tensor, Form form, bool written) {
+bool Staging::Entry::replaces(const Entry& input) const {
+  return replaced == input.name && has_same_elements(view, input.view);
+}
+
+const DLTensor* Staging::add(const char* name, Tensor tensor, Form form, bool written,
+                             std::string_view replaced) {
   if (entries_.size() == kMostTensors) fail(SENNIT_INTERNAL_ERROR, "{}: is one tensor too many", name);
   const DLTensor view = view_of(name, tensor, written, taken_);
-  return &entries_.emplace_back(name, std::move(tensor), view, form, written).view;
+  return &entries_.emplace_back(name, std::move(tensor), view, form, written, replaced).view;
 }
 
 Staging::Entry& Staging::entry_of(const DLTensor* view) {
@@ -119,6 +132,7 @@ void Staging::refuse_overlaps(const Entry& staged) const {
   }
   for (const Entry& other : entries_) {
     if (&other == &staged || !(staged.written || other.written)) continue;
+    if (staged.replaces(other) || other.replaces(staged)) continue;  // each gets a copy of its own
     if (may_overlap(staged.view, other.view)) {
       fail(SENNIT_INVALID_VALUE, "{}: overlaps {}; an output must have memory of its own",
            staged.written ? staged.name : other.name, staged.written ? other.name : staged.name);

@@ -12,8 +12,9 @@ class Staging {
  public:
   explicit Staging(Types taken) : taken_(taken) { entries_.reserve(kMostTensors); }
 
-  // Returns the view to pass.
-  const DLTensor* add(const char* name, Tensor tensor, Form form, bool written);
+  // Returns the view to pass. `replaced` is as in Field.
+  const DLTensor* add(const char* name, Tensor tensor, Form form, bool written,
+                      std::string_view replaced = {});
   void resize(const DLTensor* view, Dims sizes);
 
   [[nodiscard]] bool has_tensors() const { return !entries_.empty(); }
@@ -32,6 +33,9 @@ class Staging {
     DLTensor view;
     Form form;
     bool written;
+    std::string_view replaced;
+
+    [[nodiscard]] bool replaces(const Entry& input) const;
   };
 
   Entry& entry_of(const DLTensor* view);

@@ -15,7 +15,7 @@ std::span<const OptionalTensor> TorchCall::run() {
 const DLTensor* TorchCall::add(const Field& field, const std::string& name, OptionalTensor tensor) {
   if (!tensor && field.is_optional) return nullptr;
   return staging_.add(name.c_str(), tensor ? std::move(*tensor) : Tensor(), field.form,
-                      field.role == Role::kOutput);
+                      field.role == Role::kOutput, field.replaced);
 }
 
 void TorchCall::make(const DLTensor*& member, const Output& output) {

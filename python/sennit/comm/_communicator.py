@@ -167,7 +167,7 @@ class Communicator:
     ) -> mhc.Boundary:
         """`sennit.mhc.post_pre` of the sum of every rank's `x`, with the same bits as the two calls.
 
-        On a GPU it is one launch for an `x` of up to 1.99 MiB.
+        On a GPU it is one launch for an `x` of up to 1.99 MiB. It does not update `residual` in place.
         """
         others = (residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
         numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
@@ -175,6 +175,8 @@ class Communicator:
         self._expect_usable()
         try:
             options = mhc_ops.options(numbers, eps_outside_sqrt)
+            if isinstance(out, mhc.Boundary) and isinstance(residual, Tensor) and out.residual is residual:
+                raise ValueError("out.residual: overlaps residual; a collective does not update it in place")
             if self._peers is not None and self.route(x) == "direct":
                 fused, inputs = ops.OPS[ops.POST_PRE], (x, *others, self._peers.id)
                 if out is not None and torch.compiler.is_compiling():  # as in _counted

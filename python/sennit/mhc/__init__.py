@@ -95,7 +95,8 @@ def post_pre(
         scale_format: "ue8m0" rounds each scale up to a power of two, and returns `float8_e8m0fnu`. It needs
             `quant`. By default "1x128" has "f32", and "1x32" has "ue8m0", its only format.
         return_y: False leaves `y` out, and needs `quant`.
-        out: the tensors to fill, none of which may overlap another argument.
+        out: the tensors to fill. Its `residual` may be the argument itself, which is then updated in place,
+            unless autograd is recording. No other may overlap another argument.
         rms_eps: for the norm of step 2.
         pre_eps: added to the new `pre_mix`.
         post_scale: the largest value of the new `post_mix`.
@@ -132,6 +133,7 @@ def _post_pre(
     if out is None:
         return Boundary(*op.dispatch((*inputs, cast, return_y), options))
     out = _complete(op, out, cast, return_y, residual=inputs[1])
+    _autograd.check_update("out.residual", out.residual, inputs)
     op.out((*inputs, *out, None, None), options, _OUT_NAMES)
     return out
 
@@ -207,12 +209,13 @@ def expand_pre(
 def post(
     x: Tensor, residual: Tensor, post_mix: Tensor, comb_mix: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
-    """Step 1 of `post_pre`. Returns the new residual."""
+    """Step 1 of `post_pre`. Returns the new residual. `out` may be `residual`."""
     x = _autograd.autocast_x(x, residual)
     inputs = (x, residual, post_mix, comb_mix)
     if out is None:
         new_residual: Tensor = _ops.POST(inputs)
         return new_residual
+    _autograd.check_update("out", out, inputs)
     _ops.POST.out((*inputs, out), names={"new_residual": "out"})
     return out
 

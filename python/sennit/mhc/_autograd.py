@@ -69,4 +69,15 @@ def autocast_x(x: Tensor, residual: Tensor) -> Tensor:
     return x.to(residual.dtype) if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) else x
 
 
+def check_update(name: str, out: object, inputs: tuple[Any, ...]) -> None:
+    """`inputs` start with x and the residual, which a backward pass would need as it was."""
+    if out is not inputs[1] or not torch.is_grad_enabled():
+        return
+    if any(isinstance(each, Tensor) and each.requires_grad for each in inputs):
+        raise ValueError(
+            f"{name}: cannot update residual in place while autograd records the call. "
+            "Use torch.no_grad(), or detach the inputs."
+        )
+
+
 autograd.BACKWARD_PASSES.update(dict.fromkeys(_FORWARD, SennitMhc))

@@ -101,6 +101,9 @@ std::span<uint8_t> check_output(const sennit_comm_args& args, const sennit_comm_
 
 Call check_boundary_call(const sennit_mhc_args& args, const mhc::Params& boundary,
                          const sennit_comm_config& config) {
+  if (boundary.tokens > 0 && boundary.is_in_place()) {
+    fail(SENNIT_INVALID_VALUE, "new_residual: overlaps residual; a collective does not update it in place");
+  }
   Call call = describe(Collective::kPostPre, args.x, 0, config);
   call.stream = args.stream;
   call.x = whole(boundary.x, checked_bytes(call, config));

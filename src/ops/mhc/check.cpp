@@ -130,17 +130,30 @@ void CheckedCall::check_rows() {
 
   params_.source = !has_x ? Source::kResidual : op_ == Op::kExpandPre ? Source::kExpand : Source::kMix;
   if (has_x) params_.x = footprint_.read(activation("x", args_.x, false), kVector);
+  const bool in_place = is_in_place();
   if (params_.source != Source::kExpand) {
-    params_.residual = footprint_.read(activation("residual", args_.residual, true), kVector);
+    const Argument residual = activation("residual", args_.residual, true);
+    if (!in_place) params_.residual = footprint_.read(residual, kVector);
   }
   if (params_.source == Source::kMix) {
     params_.post_mix = static_cast<float*>(footprint_.read(mix("post_mix", args_.post_mix, false), kVector));
     params_.comb_mix = static_cast<float*>(footprint_.read(mix("comb_mix", args_.comb_mix, true), kVector));
   }
-  if (!has_x || (pass_ == Pass::kBackward && op_ == Op::kPost)) return;
+  if (!has_x) return;
+  if (in_place && pass_ == Pass::kBackward) {
+    fail(SENNIT_INVALID_VALUE, "new_residual: overlaps residual; an update in place has no backward pass");
+  }
+  if (pass_ == Pass::kBackward && op_ == Op::kPost) return;
   const Argument rows = activation("new_residual", args_.new_residual, true);
   params_.new_residual =
       pass_ == Pass::kForward ? footprint_.write(rows, kVector) : footprint_.read(rows, kVector);
+  if (in_place) params_.residual = params_.new_residual;
+}
+
+// Once new_residual has passed its checks, it then has exactly residual's memory.
+bool CheckedCall::is_in_place() const {
+  if (args_.residual == nullptr || args_.new_residual == nullptr || rows_.elements() == 0) return false;
+  return rows_.contiguous() && rows_.address() == Argument("new_residual", args_.new_residual).address();
 }
 
 void CheckedCall::check_weights() {

@@ -152,13 +152,29 @@ TEST(MhcCheck, AnOutputOnTopOfAnyOtherTensor) {
   const FullProblem good;
   for (const auto& [name, buffer] : good.buffers) {
     for (const auto& [other, unused] : good.buffers) {
-      if (!buffer.is_output || name == other) continue;
+      if (!buffer.is_output || name == other || (name == "new_residual" && other == "residual")) continue;
       FullProblem p;
       std::vector<unsigned char> shared(p["fn"].bytes.size());  // room for either, away from the rest
       p[name].tensor.data = p[other].tensor.data = shared.data();
       expect_refused(p, name);
       expect_refused(p, other);
     }
+  }
+}
+
+TEST(MhcCheck, TheNewResidualMayLieExactlyOnTheOld) {
+  for (const Op op : {Op::kPostPre, Op::kPost}) {
+    FullProblem apart(op);
+    ASSERT_EQ(apart.call(), SENNIT_OK) << sennit_last_error();
+    FullProblem p(op);
+    p["new_residual"].tensor.data = p["residual"].tensor.data;
+    p["new_residual"].tensor.byte_offset = 16;
+    expect_refused(p, "new_residual");
+    p["new_residual"].tensor.byte_offset = 0;
+    ASSERT_EQ(p.call(), SENNIT_OK) << sennit_last_error();
+    EXPECT_TRUE(p["residual"].bytes == apart["new_residual"].bytes);
+    p["x"].tensor.data = p["residual"].tensor.data;
+    expect_refused(p, "x");
   }
 }
 

@@ -105,7 +105,7 @@ class Kernel {
     return Isa::sum(sums[0] + sums[1]);
   }
 
-  // Step 1.
+  // Step 1. It loads a vector of every stream before it stores any, so it may work in place.
   template <int kN = kMaxStreams>
   static void mix(const Params& p, int64_t token) {
     if constexpr (kN > 1) {

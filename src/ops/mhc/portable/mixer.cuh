@@ -2,6 +2,9 @@
 //
 // The block takes one tile of one panel at a time. First each thread makes 16 bytes of each row of R. Then
 // each warp multiplies a share of the tile: one step, of half of the streams. Last the shares are added up.
+//
+// R may replace the residual, since a thread loads a piece of every stream before it stores that piece of
+// any. What it loads past the last token or column, which another may be storing, reaches no result.
 #pragma once
 
 #include "ops/mhc/portable/product.cuh"
