@@ -18,6 +18,7 @@
 #define SENNIT_MHC_MAX_HIDDEN 1048576
 #define SENNIT_MHC_MAX_TOKENS 1073741824
 #define SENNIT_MHC_MAX_SINKHORN_ITERS 10000
+#define SENNIT_MHC_MAX_TERMS 33
 
 #ifdef __cplusplus
 extern "C" {
@@ -81,6 +82,11 @@ typedef struct sennit_mhc_args {
   const DLDataType* scale_format;
 
   const int32_t* eps_outside_sqrt; /* default 0. If 1, step 2 divides by sqrt(mean(flat(R)^2)) + rms_eps. */
+
+  /* Optional, for post_pre and post: [T, k] fp32, with k from 1 to SENNIT_MHC_MAX_TERMS. Then x is [T, k, H]
+   * bf16 and stands for the sum of x_shares[i] x[i]: by fmaf in that order from 0, and rounded to residual's
+   * type. A term whose share is 0 is never read. Such a call has no backward pass. */
+  const DLTensor* x_shares;
 } sennit_mhc_args;
 
 /* Steps 1 to 6. */
@@ -92,7 +98,7 @@ SENNIT_API sennit_status sennit_mhc_pre(const sennit_mhc_args* args);
 /* Steps 2 to 6 with R[j] = x, which is stored in new_residual. Takes no residual, post_mix or comb_mix. */
 SENNIT_API sennit_status sennit_mhc_expand_pre(const sennit_mhc_args* args);
 
-/* Step 1: x, residual, post_mix and comb_mix to new_residual. Needs no workspace. */
+/* Step 1: x, residual, post_mix and comb_mix to new_residual. Needs no workspace without x_shares. */
 SENNIT_API sennit_status sennit_mhc_post(const sennit_mhc_args* args);
 
 /* As sennit_mhc_pre, with the pre mix alone: takes no new_post_mix or new_comb_mix. */
@@ -101,6 +107,10 @@ SENNIT_API sennit_status sennit_mhc_head(const sennit_mhc_args* args);
 /* The workspace that any of the ops needs for this shape. It never shrinks as `tokens` grows. */
 SENNIT_API sennit_status sennit_mhc_workspace_size(DLDevice device, DLDataType type, int64_t tokens,
                                                    int64_t streams, int64_t hidden, size_t* bytes);
+
+/* Likewise for a call with x_shares, whatever their number. `type` is residual's. */
+SENNIT_API sennit_status sennit_mhc_terms_workspace_size(DLDevice device, DLDataType type, int64_t tokens,
+                                                         int64_t streams, int64_t hidden, size_t* bytes);
 
 #ifdef __cplusplus
 }

@@ -67,7 +67,7 @@ SENNIT_API sennit_status sennit_moe_route(const sennit_moe_route_args* args);
  *   MXFP4   [E, N, K / 2] in uint8, with two e2m1 values a byte and the first in the low half. Its scales are
  *           [E, N, K / 32] in e8m0. Hopper reads them fastest with strides [any, 1, N].
  *
- * On a GPU x, out, the weights and their strides are aligned to 16 bytes. */
+ * On a GPU x, out, term_values, the weights and their strides are aligned to 16 bytes. */
 typedef struct sennit_moe_experts_args {
   size_t struct_size;
   void* stream;    /* see sennit_cpu_stream */
@@ -96,12 +96,17 @@ typedef struct sennit_moe_experts_args {
   const int32_t* batch_invariant;
 
   const DLTensor* out; /* [T, H] bf16, fp16 or fp32 */
+
+  /* Instead of out, both: the sum's terms, as mhc.h's x and x_shares. A token has a slot for each id and then
+   * one for a shared expert. A slot whose id is not held has a share of 0, and its values are not written. */
+  const DLTensor* term_values; /* [T, slots, H] bf16 */
+  const DLTensor* term_shares; /* [T, slots] fp32 */
 } sennit_moe_experts_args;
 
 SENNIT_API sennit_status sennit_moe_experts(const sennit_moe_experts_args* args);
 
 /* The workspace that the call needs, which grows with T k and not with E. It checks x, ids and the weights,
- * and looks at no other field. */
+ * and looks at no other field but whether there are term_values, with which it is smaller. */
 SENNIT_API sennit_status sennit_moe_experts_workspace_size(const sennit_moe_experts_args* args,
                                                            size_t* bytes);
 

@@ -114,6 +114,13 @@ inline size_t workspace_size(DLDevice device, DLDataType type, int64_t tokens, i
   return bytes;
 }
 
+inline size_t terms_workspace_size(DLDevice device, DLDataType type, int64_t tokens, int64_t streams,
+                                   int64_t hidden) {
+  size_t bytes = 0;
+  check(sennit_mhc_terms_workspace_size(device, type, tokens, streams, hidden, &bytes));
+  return bytes;
+}
+
 struct BackwardArgs : sennit_mhc_backward_args {
   BackwardArgs() : sennit_mhc_backward_args{} { struct_size = sizeof(sennit_mhc_backward_args); }
 };

@@ -199,6 +199,17 @@ class EveryCall(torch.nn.Module):
             moe.experts(pair, self.routed, ids, shares, first_expert=1, **options, out=blank(x)),
         )
 
+    def terms(self, case):
+        """No slot is skipped, so every value is written."""
+        routing = moe.route(case.x[:, :3], top_k=2)
+        terms = moe.experts(case.x, self.routed, *routing, shared=self.shared, summed=False)
+        out = moe.Terms(*map(blank, terms))
+        filled = moe.experts(case.x, self.routed, *routing, shared=self.shared, summed=False, out=out)
+        made, case = case.run(x=terms), case.but(x=filled, residual=case.residual.clone())
+        posted = case.run("post").residual
+        mhc.post(**case.arguments("post"), out=case.residual)
+        return *terms, *made, posted, *case.run(out=Result(residual=case.residual))
+
     def grouped_products(self, x, row):
         b, scale_b = (row[name].unflatten(1, (2, -1)).transpose(0, 1) for name in ("b", "scale_b"))
         operands = row["a"], b, row["scale_a"], scale_b, self.offsets
@@ -222,6 +233,7 @@ class EveryCall(torch.nn.Module):
             yield f"list, {name}", fp8.scaled_mm_list(**self.list_arguments(operands["block"], name))
         yield "linear", self.linear_layers(case.x, operands["block"])
         yield "mixture", self.mixture(case.x, operands["block"])
+        yield "terms", self.terms(case)
         yield "grouped", self.grouped_products(case.x, operands["row"])
         yield "routed", self.routed_products(operands)
 

@@ -70,6 +70,12 @@ def test_the_residual_is_not_updated_in_place(make_group, device):
     assert torch.equal(case.residual, before)
 
 
+def test_it_takes_no_terms(make_group, device):
+    (comm,), case = make_group(device, 1).comms, make_case(device, 3, 1024)
+    with pytest.raises(TypeError, match=r"^x: expected a tensor"):
+        comm.post_pre(**case.but(x=(case.residual, case.post_mix)).arguments("post_pre"))
+
+
 def test_it_casts_to_fnuz_where_out_has_that_type(make_group):
     group, case = make_group("cpu", 2), make_case("cpu", 3, 1024)
     xs = draw(2, case.x.shape, device="cpu")

@@ -8,6 +8,7 @@ import torch
 
 from mhc import test_eps_outside_sqrt as eps_outside
 from mhc import test_in_place as in_place
+from mhc import test_terms as terms
 from mhc.cases import DISTINCT_NUMBERS, DTYPES, OPS, UE8M0_1X128, each_form, make_case
 from mhc.checks import assert_accurate, assert_fp8_is_cast_of_y, assert_same_bits
 from mhc.gradients import assert_gradients_accurate, assert_same_gradients, gradients, make_upstream
@@ -52,6 +53,12 @@ def test_the_residual_in_place(card, op):
         in_place.check(make_case("cpu", *shape, DTYPES[index % 3]), op)
     with card.current(cus=8):
         in_place.check(make_case("cpu", 275, 392), op)
+
+
+def test_terms_are_summed_by_a_launch_before_the_boundary(card):
+    for index, (shape, count) in enumerate(zip(SHAPES, (7, 9, 33, 1, 8, 2), strict=True)):
+        terms.check(make_case("cpu", *shape, DTYPES[index % 3]), count, "post" if index % 2 else "post_pre")
+    assert card.launched[-2:] == ["mhc_portable_sum_terms", "mhc_portable_fp32_any"]
 
 
 def test_a_model_s_width(card):

@@ -46,6 +46,7 @@ class Args(ctypes.Structure):
         ("optional_numbers", c_void_p * 8),
         ("scale_format", POINTER(DataType)),
         ("eps_outside_sqrt", POINTER(c_int32)),
+        ("x_shares", POINTER(Tensor)),
     )
 
 
@@ -79,9 +80,10 @@ def _view(tensor):
     return Tensor(tensor.data_ptr(), where, tensor.dim(), dtype, dims(*tensor.shape), dims(*tensor.stride()))
 
 
-def workspace_size(device, dtype, tokens, streams, hidden, backward=False):
+def workspace_size(device, dtype, tokens, streams, hidden, backward=False, terms=False):
     size, shape = c_size_t(), map(c_int64, (tokens, streams, hidden))
-    ask = library().sennit_mhc_backward_workspace_size if backward else library().sennit_mhc_workspace_size
+    kind = "backward_" if backward else "terms_" if terms else ""
+    ask = getattr(library(), f"sennit_mhc_{kind}workspace_size")
     assert ask(_device(device), _dtype(dtype), *shape, byref(size)) == OK, library().sennit_last_error()
     return size.value
 
@@ -108,6 +110,11 @@ def post_pre(case, out, workspace, scale_format=None):
     if scale_format is not None:
         args.scale_format = ctypes.pointer(_dtype(scale_format))
     return _call("post_pre", args)
+
+
+def call(op, tensors, workspace):
+    """`tensors` are under their fields' names."""
+    return _call(op, _filled(Args, tensors, workspace))
 
 
 def backward(op, forward, gradients, workspace):

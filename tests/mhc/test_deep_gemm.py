@@ -163,7 +163,11 @@ REFUSALS = {
     "comb_res_mix": lambda given: {"comb_res_mix": given["comb_res_mix"].double()},
     "new_prev_mix": lambda _: {"new_prev_mix": None},
     "shifted_prev_mix": lambda _: {"shifted_prev_mix": None},
-    "new_residual": lambda given: {"new_residual": given["residual"]},
+    "new_residual": lambda given: {"new_residual": given["residual"][:, :1].expand_as(given["residual"])},
+    "new_residual in place for autograd": lambda given: {
+        "new_residual": given["residual"],
+        "fn": given["fn"].clone().requires_grad_(),
+    },
     "y_bf16": lambda _: dict.fromkeys(["y_bf16", "y_fp8", "y_routed_sf", "y_shared_sf"]),
     "y_fp8": lambda _: {"y_fp8": None},
     "y_gemm_sf": lambda given: {"y_gemm_sf": given["y_routed_sf"].clone()},

@@ -13,9 +13,9 @@ from .gpu import capture
 each_op = pytest.mark.parametrize("op", ["post_pre", "post"])
 
 
-def run_into(case, op, residual, **options):
+def run_into(case, op, residual, /, **options):
     if op == "post":
-        return Result(residual=mhc.post(**case.arguments(op), out=residual))
+        return Result(residual=mhc.post(**case.arguments(op) | options, out=residual))
     return case.run(out=Result(residual=residual), **options)
 
 
@@ -106,15 +106,14 @@ def test_the_backward_pass_in_c_refuses_it(op):
     assert_untouched(blank)
 
 
-def layers(case, in_place):
+def layers(case, residual, in_place):
     """Inductor's own kernels read the residual before, between and after the updates."""
-    residual, seen = case.residual, [-case.residual]
+    seen = [-residual]
     for op in ("post_pre", "post", "post_pre"):
-        case = case.but(residual=residual)
-        result = run_into(case, op, residual) if in_place else case.run(op)
+        result = run_into(case, op, residual if in_place else None, residual=residual)
         residual = result.residual
         seen.append(-residual)
-    return result._replace(y_fp8=torch.stack(seen))
+    return Result(*result[:5], y_fp8=torch.stack(seen))
 
 
 @pytest.mark.compile
@@ -122,13 +121,13 @@ def layers(case, in_place):
 @pytest.mark.parametrize("is_input", [True, False], ids=["input", "intermediate"])
 def test_under_compile(device, backend, is_input):
     def function(case):
-        return layers(case if is_input else case.but(residual=case.residual.clone()), True)
+        return layers(case, case.residual if is_input else case.residual.clone(), True)
 
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, backend=backend, dynamic=True)
     for tokens in (7, 13):
         case = make_case(device, tokens, 1024)
-        expected, before = layers(case, False), case.residual.clone()
+        expected, before = layers(case, case.residual, False), case.residual.clone()
         assert_same_bits(compiled(case), expected)
         assert torch.equal(case.residual, expected.residual if is_input else before)
 

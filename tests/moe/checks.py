@@ -4,8 +4,10 @@ import itertools
 
 import torch
 
-from fp8.cases import WIDE_TYPES, assert_equal, assert_same_bits, l2_error, poisoned
+from fp8.cases import WIDE_TYPES, assert_equal, assert_same_bits, is_poisoned, l2_error, poisoned
 from fp8.layers import E8M0
+from mhc import checks as mhc_checks
+from mhc.cases import make_case
 from sennit import fp8, moe, pack
 
 from .cases import FORMATS, Case, Layers, Weight, pack_codes, random_case, random_layers, scores_of, seeded
@@ -169,6 +171,34 @@ def the_sum_runs_in_the_order_of_the_ids(device, e4m3):
     assert not run(small, large, opposite).any()
 
 
+def assert_terms_are_those_of_the_sum(case, device):
+    arguments, (tokens, hidden) = case.arguments(device), case.x.shape
+    is_held = (case.ids >= case.first_expert) & (case.ids < case.first_expert + len(case.layers.down.data))
+    shares = torch.cat([case.shares.where(is_held, 0), torch.ones(tokens, int(case.shared is not None))], 1)
+    values = poisoned((*shares.shape, hidden), torch.bfloat16, device)
+    out = moe.Terms(values, poisoned(shares.shape, torch.float32, device))
+    terms = moe.experts(**arguments, summed=False, out=out)
+    assert_same_bits(terms.shares.cpu(), shares)
+    assert is_poisoned(terms.values.cpu()[shares == 0])
+    boundary = make_case(device, tokens, hidden, dtype=case.x.dtype)
+    mhc_checks.assert_same_bits(boundary.run(x=terms), boundary.run(x=moe.experts(**arguments)))
+
+
+def the_boundary_of_the_terms_is_that_of_the_sum(device, e4m3):
+    """On both sides of where the sum, and then the sort, change their ways."""
+    shared = random_layers("128x128-e8m0", 1, 64, 32, 1, e4m3)
+    for name, tokens, top_k, dtype, fields in (
+        ("mxfp4", 5, 32, torch.bfloat16, {"shared": shared}),
+        ("128x128-fp32", 9, 3, torch.float32, {}),
+        ("mxfp4", 70, 2, torch.float16, {"shared": shared}),
+        ("32x32-e8m0", 260, 1, torch.bfloat16, {}),
+    ):
+        case = random_case(name, tokens, 3, 64, 32, top_k, dtype, e4m3, first_expert=1, **fields)
+        case.ids[0] = -1
+        case.shares[case.ids < 1] = torch.nan
+        assert_terms_are_those_of_the_sum(case, device)
+
+
 def a_nan_reaches_its_own_token_alone(device, e4m3):
     case = random_case("128x128-e8m0", 5, e4m3=e4m3, swiglu_limit=10)
     x = case.x.clone()
@@ -251,6 +281,7 @@ OF_EXPERTS = (
     a_pair_gives_the_bits_of_its_wide_x,
     a_token_has_the_same_bits_in_any_batch,
     the_sum_runs_in_the_order_of_the_ids,
+    the_boundary_of_the_terms_is_that_of_the_sum,
     a_nan_reaches_its_own_token_alone,
 )
 OF_ROUTE = (

@@ -13,7 +13,7 @@ from sennit.tune import mhc as workloads
 
 from .tools import HEADER
 
-OPS = [op["name"] for op in pack.describe()["ops"] if op["name"].startswith("mhc.")]
+OPS = [op["name"] for op in pack.describe()["ops"] if op["name"].startswith("mhc.") and op["kernels"][1:]]
 SHAPE = {"dtype": "bf16", "streams": 4, "hidden": 1024, "tokens": 100}
 CALL = pack.Call("mhc.post_pre", SHAPE, device=0)
 

@@ -76,11 +76,12 @@ struct Boundary final : Call, mhc::Args {
 
   void prepare(Context& context) override {
     stream = context.stream();
-    if (op == MhcOp::kPost) return;
+    if (op == MhcOp::kPost && x_shares == nullptr) return;
     const bool expands = op == MhcOp::kExpandPre;
     const DLTensor& rows = *(expands ? new_residual : residual);
     const Shapes shapes = Shapes::of_residual(expands ? "new_residual" : "residual", shape_of(rows));
-    context.attach_workspace(*this, workspace_for(sennit_mhc_workspace_size, rows.device, type(), shapes));
+    const auto size = x_shares != nullptr ? sennit_mhc_terms_workspace_size : sennit_mhc_workspace_size;
+    context.attach_workspace(*this, workspace_for(size, rows.device, type(), shapes));
     if (y_shared_scale != nullptr && shared_block_m != nullptr && *shared_block_m > 0) {
       widen_shared_scale(context, shapes.tokens.value());
     }
@@ -90,7 +91,9 @@ struct Boundary final : Call, mhc::Args {
     return reduces ? sennit_comm_post_pre(comm, this) : kForward.at(static_cast<size_t>(op))(this);
   }
 
-  [[nodiscard]] DLDataType type() const { return (x != nullptr ? x : residual)->dtype; }
+  [[nodiscard]] DLDataType type() const {
+    return (x != nullptr && x_shares == nullptr ? x : residual)->dtype;
+  }
 
   // DeepGEMM's callers pass the shared expert's scales as a [T, H / 128] view of a taller buffer. It is
   // widened here and not in Python, since only here is the storage of a compiled graph's tensor known.
@@ -108,7 +111,11 @@ struct Boundary final : Call, mhc::Args {
   }
 };
 
-void declare_boundary(const char* name, MhcOp kind, bool reduces = false) {
+// What x stands for: itself, the sum of the ranks', or that of its terms. The last two have no gradient.
+enum class Input : uint8_t { kPlain, kOfRanks, kOfTerms };
+
+void declare_boundary(const char* name, MhcOp kind, Input input = Input::kPlain) {
+  const bool reduces = input == Input::kOfRanks;
   Declare<Boundary> op(name);
   Boundary& call = op.call;
   call.op = kind;
@@ -125,6 +132,7 @@ void declare_boundary(const char* name, MhcOp kind, bool reduces = false) {
     op.input("comb_mix", call.comb_mix);
   }
   if (kind == MhcOp::kPost) {
+    if (input == Input::kOfTerms) op.input("x_shares", call.x_shares, Form::kElements);
     op.output("new_residual", call.new_residual).replaced = replaced;
     return;
   }
@@ -143,6 +151,7 @@ void declare_boundary(const char* name, MhcOp kind, bool reduces = false) {
   }
 
   if (reduces) op.input("comm", call.comm);
+  if (input == Input::kOfTerms) op.input("x_shares", call.x_shares, Form::kElements);
   op.selector("quant", call.quant);  // in the `_out` form, as in C, y_scale selects the cast
   op.selector("return_y", call.return_y);
   if (has_x) op.output("new_residual", call.new_residual).replaced = replaced;
@@ -221,7 +230,9 @@ SENNIT_DECLARES void declare_mhc() {
   declare_boundary("sennit_mhc_expand_pre", MhcOp::kExpandPre);
   declare_boundary("sennit_mhc_post", MhcOp::kPost);
   declare_boundary("sennit_mhc_head", MhcOp::kHead);
-  declare_boundary("sennit_comm_post_pre", MhcOp::kPostPre, true);
+  declare_boundary("sennit_comm_post_pre", MhcOp::kPostPre, Input::kOfRanks);
+  declare_boundary("sennit_mhc_post_pre_terms", MhcOp::kPostPre, Input::kOfTerms);
+  declare_boundary("sennit_mhc_post_terms", MhcOp::kPost, Input::kOfTerms);
   declare_backward();
 }
 

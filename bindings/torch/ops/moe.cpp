@@ -25,8 +25,16 @@ struct Route final : Call, moe::RouteArgs {
 struct Experts final : Call, moe::ExpertsArgs {
   ScalarType out_dtype;
   bool is_invariant = false;
+  bool gives_terms = false;
 
   void make_outputs(Outputs& outputs) override {
+    if (gives_terms) {
+      const moe::TermsShapes shapes =
+          moe::terms_shapes(outputs.sizes("x", x), outputs.sizes("ids", ids), shared_gate_up != nullptr);
+      outputs.make(term_values, {kBFloat16, shapes.values});
+      outputs.make(term_shares, {kFloat32, shapes.shares});
+      return;
+    }
     const TensorShape result = moe::result_shape(outputs.sizes("x", x));
     outputs.make(out, {out_dtype.value_or(layer_type(*x, x_scale)), result});
   }
@@ -40,19 +48,9 @@ struct Experts final : Call, moe::ExpertsArgs {
   sennit_status run() override { return sennit_moe_experts(this); }
 };
 
-SENNIT_DECLARES void declare_moe() {
-  Declare<Route> route("sennit_moe_route");
-  route.input("logits", route.call.logits, Form::kElements);
-  route.input("bias", route.call.bias, Form::kElements).optional();
-  route.input("given_ids", route.call.given_ids, Form::kElements).optional();
-  route.input("top_k", route.call.top_k);
-  route.input("scoring", route.call.scoring);
-  route.input("normalize", route.call.normalizes);
-  route.input("scaling", route.call.scaling);
-  route.output("ids", route.call.ids, Form::kElements);
-  route.output("shares", route.call.shares, Form::kElements);
-
-  Declare<Experts> op("sennit_moe_experts");
+void declare_experts(const char* name, bool gives_terms) {
+  Declare<Experts> op(name);
+  op.call.gives_terms = gives_terms;
   op.input("x", op.call.x);
   op.input("x_scale", op.call.x_scale, Form::kMatrix).optional();
   op.input("ids", op.call.ids, Form::kElements);
@@ -68,8 +66,29 @@ SENNIT_DECLARES void declare_moe() {
   op.input("first_expert", op.call.first_expert);
   op.input("swiglu_limit", op.call.swiglu_limit).optional();
   op.input("batch_invariant", op.call.is_invariant);
+  if (gives_terms) {
+    op.output("term_values", op.call.term_values);
+    op.output("term_shares", op.call.term_shares, Form::kElements);
+    return;
+  }
   op.selector("out_dtype", op.call.out_dtype);
   op.output("out", op.call.out);
+}
+
+SENNIT_DECLARES void declare_moe() {
+  Declare<Route> route("sennit_moe_route");
+  route.input("logits", route.call.logits, Form::kElements);
+  route.input("bias", route.call.bias, Form::kElements).optional();
+  route.input("given_ids", route.call.given_ids, Form::kElements).optional();
+  route.input("top_k", route.call.top_k);
+  route.input("scoring", route.call.scoring);
+  route.input("normalize", route.call.normalizes);
+  route.input("scaling", route.call.scaling);
+  route.output("ids", route.call.ids, Form::kElements);
+  route.output("shares", route.call.shares, Form::kElements);
+
+  declare_experts("sennit_moe_experts", false);
+  declare_experts("sennit_moe_experts_terms", true);
 }
 
 }  // namespace

@@ -110,7 +110,7 @@ def _forget_earlier_fills(op: Op, arguments: Sequence[Any], tensors: Sequence[Te
 def _no_backward(op: Op) -> str:
     return (
         f"{schemas.title(op)} has no backward pass. Only the ops of sennit.mhc have one, if called without "
-        "`out`, and it cannot be differentiated again. Use torch.no_grad(), or detach the inputs."
+        "`out` or terms, and it cannot be differentiated again. Use torch.no_grad(), or detach the inputs."
     )
 
 

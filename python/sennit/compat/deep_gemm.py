@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sennit._runtime import calls
 from sennit.mhc import _ops as mhc_ops
+from sennit.mhc._autograd import check_update
 
 __all__ = ["mega_mhc"]
 
@@ -110,6 +111,7 @@ def mega_mhc(
     )
     options = (hc_norm_eps, hc_pre_eps, hc_post_scale, sinkhorn_eps, num_sinkhorn_iters)
     outputs = (new_residual, new_prev_mix, new_post_mix, new_comb_res_mix, y_bf16, y_fp8, y_scale, *shared)
+    check_update("new_residual", new_residual, tensors)
     mhc_ops.POST_PRE.out((*tensors, *outputs), (*options, rmsnorm_eps, rmsnorm_scale), names)
 
 

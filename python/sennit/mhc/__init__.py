@@ -12,7 +12,7 @@ For each token, in fp32, with `round` to the type of `x`:
 
 The tensors' device picks the back end. Any strides are served, by a copy where need be. Wrong input
 raises ValueError or TypeError with nothing written. Every op is differentiable. A gradient that reaches
-`out` or the FP8 outputs raises NotImplementedError.
+`out`, the FP8 outputs or a call on terms raises NotImplementedError.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -51,11 +51,13 @@ class Boundary(NamedTuple):
 
 _OUTPUTS = _ops.POST_PRE.results
 _OUT_NAMES = {output: f"out.{field}" for output, field in zip(_OUTPUTS, Boundary._fields, strict=True)}
+_TERMS_NAMES = {"x": "x.values", "x_shares": "x.shares"}
+_TERMS_OUT_NAMES = _TERMS_NAMES | _OUT_NAMES
 _eager_post_pre = _ops.POST_PRE.eager
 
 
 def post_pre(
-    x: Tensor,
+    x: Tensor | tuple[Tensor, Tensor],
     residual: Tensor,
     post_mix: Tensor,
     comb_mix: Tensor,
@@ -82,8 +84,9 @@ def post_pre(
     """Mixes a sublayer's output into the streams and prepares the next one's input: steps 1 to 6.
 
     Args:
-        x: [T, H] in bf16, fp16 or fp32, the sublayer's output.
-        residual: [T, n, H], as `x`.
+        x: [T, H] in bf16, fp16 or fp32, the sublayer's output. Or the terms of its sum, as a `moe.Terms`:
+            [T, k, H] in bf16 and their [T, k] shares in fp32, with k from 1 to 33.
+        residual: [T, n, H], as `x` or the sum of its terms.
         post_mix: [T, n] or [T, n, 1] fp32, from the last boundary.
         comb_mix: [T, n, n] fp32, from the last boundary. It is applied transposed.
         fn: [n (n + 2), n H] fp32.
@@ -109,6 +112,10 @@ def post_pre(
     """
     numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
     options = _ops.options(numbers, eps_outside_sqrt)
+    if isinstance(x, tuple):
+        x, shares = _ops.terms_of(x)
+        terms = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix, shares)
+        return _post_pre(_ops.POST_PRE_TERMS, terms, options, quant, scale_format, return_y, out)
     if out is None and not is_dynamo_compiling():  # spelt out, since each layer waits for it
         cast = _ops.quant_code(quant, return_y, scale_format)
         values = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix, cast, return_y)
@@ -128,13 +135,16 @@ def _post_pre(
     return_y: bool,
     out: Boundary | None,
 ) -> Boundary:
-    """For `sennit.comm` too, whose op takes one more input."""
+    """For terms and `sennit.comm` too, whose ops take one more input."""
     cast = _ops.quant_code(quant, return_y, scale_format)
+    has_terms = op is _ops.POST_PRE_TERMS
+    if out is None and has_terms:
+        return Boundary(*op((*inputs, cast, return_y), options, _TERMS_NAMES))
     if out is None:
         return Boundary(*op.dispatch((*inputs, cast, return_y), options))
     out = _complete(op, out, cast, return_y, residual=inputs[1])
     _autograd.check_update("out.residual", out.residual, inputs)
-    op.out((*inputs, *out, None, None), options, _OUT_NAMES)
+    op.out((*inputs, *out, None, None), options, _TERMS_OUT_NAMES if has_terms else _OUT_NAMES)
     return out
 
 
@@ -207,16 +217,25 @@ def expand_pre(
 
 
 def post(
-    x: Tensor, residual: Tensor, post_mix: Tensor, comb_mix: Tensor, *, out: Tensor | None = None
+    x: Tensor | tuple[Tensor, Tensor],
+    residual: Tensor,
+    post_mix: Tensor,
+    comb_mix: Tensor,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Step 1 of `post_pre`. Returns the new residual. `out` may be `residual`."""
-    x = _autograd.autocast_x(x, residual)
-    inputs = (x, residual, post_mix, comb_mix)
+    inputs: Values
+    if isinstance(x, tuple):
+        x, shares = _ops.terms_of(x)
+        op, inputs, names = _ops.POST_TERMS, (x, residual, post_mix, comb_mix, shares), _TERMS_NAMES
+    else:
+        op, inputs, names = _ops.POST, (_autograd.autocast_x(x, residual), residual, post_mix, comb_mix), {}
     if out is None:
-        new_residual: Tensor = _ops.POST(inputs)
+        new_residual: Tensor = op(inputs, names=names)
         return new_residual
     _autograd.check_update("out", out, inputs)
-    _ops.POST.out((*inputs, out), names={"new_residual": "out"})
+    op.out((*inputs, out), names={**names, "new_residual": "out"})
     return out
 
 

@@ -12,6 +12,9 @@ EXPAND_PRE = DECLARED["sennit_mhc_expand_pre"]
 POST = DECLARED["sennit_mhc_post"]
 HEAD = DECLARED["sennit_mhc_head"]
 BACKWARD = DECLARED["sennit_mhc_backward"]
+# These take one more input, the terms' shares.
+POST_PRE_TERMS = DECLARED["sennit_mhc_post_pre_terms"]
+POST_TERMS = DECLARED["sennit_mhc_post_terms"]
 
 # The ops' `quant` argument, and for each cast the type of a scale and the columns that it covers.
 NO_QUANT, QUANT_1X128, QUANT_1X32, QUANT_1X128_UE8M0 = range(4)
@@ -30,6 +33,10 @@ def options(numbers: Values, eps_outside_sqrt: bool) -> Values:
         return numbers
     calls.expect_flag("eps_outside_sqrt", eps_outside_sqrt)
     return (*numbers, eps_outside_sqrt)
+
+
+def terms_of(x: object) -> tuple[Tensor, Tensor]:
+    return calls.expect_pair("x", x, "a tensor or a pair (values, shares)")
 
 
 def quant_code(quant: object, return_y: bool, scale_format: object = None) -> int:

@@ -6,7 +6,7 @@ written. There is no backward pass.
 """
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args, overload
 
 import torch
 from torch import Tensor
@@ -15,16 +15,18 @@ from sennit._runtime import calls, fp8_types
 from sennit._runtime.ops import DECLARED
 from sennit.moe import _weights
 
-__all__ = ["Experts", "Scoring", "experts", "prepare", "route"]
+__all__ = ["Experts", "Scoring", "Terms", "experts", "prepare", "route"]
 
 Scoring = Literal["sqrtsoftplus", "sigmoid", "softmax"]  # in the order of <sennit/moe.h>
 
 _SCORINGS = get_args(Scoring)
 _ROUTE = DECLARED["sennit_moe_route"]
 _EXPERTS = DECLARED["sennit_moe_experts"]
+_TERMS = DECLARED["sennit_moe_experts_terms"]
 _ROUTE_NAMES = {"given_ids": "ids"}
 _ROUTE_OUT_NAMES = _ROUTE_NAMES | {"ids": "out[0]", "shares": "out[1]"}
 _EXPERTS_NAMES = {"shared_gate_up": "shared"}
+_TERMS_NAMES = _EXPERTS_NAMES | {"term_values": "out.values", "term_shares": "out.shares"}
 _ALIGNMENT = 16
 _NO_SHARED = (None,) * 4
 
@@ -34,6 +36,18 @@ class Experts:
     """One rank's weights, from `prepare`. Their layout is private, so store the checkpoint's instead."""
 
     _tensors: tuple[Tensor, ...]
+
+
+class Terms(NamedTuple):
+    """The experts' results before their sum, which `mhc.post_pre` and `mhc.post` take as `x`.
+
+    A token has a slot for each of its ids, and then one for a shared expert.
+    """
+
+    values: Tensor
+    """[..., slots, H] bf16. The row of an id that this rank does not hold is not written."""
+    shares: Tensor
+    """[..., slots] fp32: 0 for such an id, and 1 for the shared expert."""
 
 
 def route(
@@ -96,6 +110,40 @@ def prepare(gate_up: Tensor, gate_up_scale: Tensor, down: Tensor, down_scale: Te
     return Experts(held)
 
 
+@overload
+def experts(
+    x: Tensor | tuple[Tensor, Tensor],
+    weights: Experts,
+    ids: Tensor,
+    shares: Tensor,
+    *,
+    first_expert: int = ...,
+    swiglu_limit: float | None = ...,
+    shared: Experts | None = ...,
+    summed: Literal[True] = ...,
+    out_dtype: torch.dtype | None = ...,
+    out: Tensor | None = ...,
+    batch_invariant: bool = ...,
+) -> Tensor: ...
+
+
+@overload
+def experts(
+    x: Tensor | tuple[Tensor, Tensor],
+    weights: Experts,
+    ids: Tensor,
+    shares: Tensor,
+    *,
+    first_expert: int = ...,
+    swiglu_limit: float | None = ...,
+    shared: Experts | None = ...,
+    summed: Literal[False],
+    out_dtype: None = ...,
+    out: Terms | None = ...,
+    batch_invariant: bool = ...,
+) -> Terms: ...
+
+
 def experts(
     x: Tensor | tuple[Tensor, Tensor],
     weights: Experts,
@@ -105,10 +153,11 @@ def experts(
     first_expert: int = 0,
     swiglu_limit: float | None = None,
     shared: Experts | None = None,
+    summed: bool = True,
     out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
+    out: Tensor | Terms | None = None,
     batch_invariant: bool = False,
-) -> Tensor:
+) -> Tensor | Terms:
     """For each token, the sum of `share * down(silu(min(gate, limit)) * clamp(up, -limit, limit))`.
 
     Both products' inputs are cast to FP8.
@@ -122,18 +171,28 @@ def experts(
         first_expert: the id of the first of `weights`.
         swiglu_limit: above 0. By default nothing is clamped.
         shared: one more expert, of any width and format, which every token gets with a share of 1.
+        summed: False returns the sum's `Terms`, for the next boundary to add up. It takes no `out_dtype`.
         out_dtype: bf16, fp16 or fp32. By default the type of `x`, or bf16 for a pair.
-        out: the tensor to fill, which may not overlap another argument.
+        out: the tensor or the `Terms` to fill, which may not overlap another argument.
         batch_invariant: gives a token the same bits in any batch.
     """
     calls.expect_dtype("out_dtype", out_dtype, fp8_types.WIDE)
+    calls.expect_flag("summed", summed)
     calls.expect_flag("batch_invariant", batch_invariant)
     held = (*_held("weights", weights), *(_NO_SHARED if shared is None else _held("shared", shared)))
     inputs = (*calls.values_and_scale(x), ids, shares, *held, first_expert, swiglu_limit, batch_invariant)
+    if not summed:
+        if out_dtype is not None:
+            raise ValueError("out_dtype: expected None, because summed is False")
+        if out is None:
+            return Terms(*_TERMS(inputs, names=_EXPERTS_NAMES))
+        terms = Terms(*calls.expect_pair("out", out, "a pair (values, shares)"))
+        _TERMS.out((*inputs, *terms), names=_TERMS_NAMES)
+        return terms
     if out is None:
         result: Tensor = _EXPERTS((*inputs, out_dtype), names=_EXPERTS_NAMES)
         return result
-    calls.expect_tensor("out", out, out_dtype)
+    out = calls.expect_tensor("out", out, out_dtype)
     _EXPERTS.out((*inputs, out), names=_EXPERTS_NAMES)
     return out
 

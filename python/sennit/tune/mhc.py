@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sennit import mhc, pack
 from sennit.bench import timer
-from sennit.tune import Workload
+from sennit.tune import Workload, refuse_lone_kernel
 
 # A row serves half to twice its own tokens, so these serve every count up to 32768.
 SHAPES = {
@@ -34,6 +34,8 @@ Inputs = dict[str, Tensor]
 
 def prepare(op: str, shape: pack.Shape, device: torch.device) -> Workload:
     name = op.removeprefix("mhc.")
+    if name not in _ARGUMENTS:
+        refuse_lone_kernel(op)
     generator = torch.Generator(device).manual_seed(0)
     inputs = _inputs(name, shape, generator)
     count = timer.copies_needed(sum(tensor.nbytes for tensor in inputs.values()), device)

@@ -101,6 +101,9 @@ std::span<uint8_t> check_output(const sennit_comm_args& args, const sennit_comm_
 
 Call check_boundary_call(const sennit_mhc_args& args, const mhc::Params& boundary,
                          const sennit_comm_config& config) {
+  if (args.x_shares != nullptr) {
+    fail(SENNIT_INVALID_VALUE, "x_shares: expected none, because a collective takes no terms");
+  }
   if (boundary.tokens > 0 && boundary.is_in_place()) {
     fail(SENNIT_INVALID_VALUE, "new_residual: overlaps residual; a collective does not update it in place");
   }

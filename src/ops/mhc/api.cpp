@@ -10,6 +10,22 @@
 namespace sennit::mhc {
 namespace {
 
+// The workspace has the sums of the terms first, and then the boundary's own.
+void launch_with_terms(Op op, const pack::Shape& shape, const BoundaryCall& call) {
+  const Params& p = call.params;
+  Placement own = call.placement;
+  const Chosen sum = kSumTermsOp.choose(shape, call.gpu, own.sm_count);
+  const Chosen boundary = catalog_op(op).choose(shape, call.gpu, own.sm_count);
+  own.workspace = static_cast<std::byte*>(own.workspace) + summed_terms_bytes(p.type, p.tokens, p.hidden);
+  if (reads_terms(boundary, p.terms)) return boundary.launch({call.gpu, p, own});
+  Params summed = p;
+  summed.x = call.placement.workspace;
+  summed.x_shares = nullptr;
+  summed.terms = 0;
+  sum.launch(call);
+  boundary.launch({call.gpu, summed, own});
+}
+
 void run(Op op, const sennit_mhc_args* given) {
   const sennit_mhc_args args = read_args(given);
   CheckedCall call(op, args);
@@ -18,15 +34,17 @@ void run(Op op, const sennit_mhc_args* given) {
   if (p.tokens == 0) return;
   if (where.device_type == kDLCPU) return run_on_cpu(p, device::CpuStream(args.stream), device::cpu_isa());
 
-  const size_t needed = op == Op::kPost ? 0 : workspace_needed(where, p.type, p.tokens, p.streams, p.hidden);
+  size_t needed = op == Op::kPost ? 0 : workspace_needed(where, p.type, p.tokens, p.streams, p.hidden);
+  if (p.terms > 0) needed += summed_terms_bytes(p.type, p.tokens, p.hidden);
   call.footprint().workspace(args.workspace, args.workspace_bytes, needed);
   device::Device& gpu = device::gpu(where);
   gpu.check();
   const int sm_count = gpu.sm_count(args.stream);
   const pack::Shape shape = shape_of(p.type, p.streams, p.hidden, p.tokens);
-  catalog_op(op)
-      .choose(shape, gpu, sm_count)
-      .launch({gpu, p, {.stream = args.stream, .sm_count = sm_count, .workspace = args.workspace}});
+  const BoundaryCall placed{
+      gpu, p, {.stream = args.stream, .sm_count = sm_count, .workspace = args.workspace}};
+  if (p.terms > 0) return launch_with_terms(op, shape, placed);
+  catalog_op(op).choose(shape, gpu, sm_count).launch(placed);
 }
 
 sennit_status call(Op op, const sennit_mhc_args* args) {
@@ -60,4 +78,13 @@ sennit_status sennit_mhc_workspace_size(DLDevice device, DLDataType type, int64_
     mhc::check_limits("shape", tokens, streams, hidden);
     required(bytes, "bytes") = mhc::workspace_needed(device, checked, tokens, streams, hidden);
   });
+}
+
+sennit_status sennit_mhc_terms_workspace_size(DLDevice device, DLDataType type, int64_t tokens,
+                                              int64_t streams, int64_t hidden, size_t* bytes) {
+  using namespace sennit;
+  const sennit_status status = sennit_mhc_workspace_size(device, type, tokens, streams, hidden, bytes);
+  if (status != SENNIT_OK || device.device_type == kDLCPU) return status;
+  return guarded(
+      [=] { *bytes += mhc::summed_terms_bytes(expect_type("type", type, kWideTypes), tokens, hidden); });
 }

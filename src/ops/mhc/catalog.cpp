@@ -88,6 +88,17 @@ Description<BoundaryCall> describe_one() {
   return describe(kOp);
 }
 
+Description<BoundaryCall> describe_sum_terms() {
+  Description<BoundaryCall> description{boundary_spec("mhc.sum_terms")};
+  description.add({.name = "mhc_portable_sum_terms",
+                   .source = "ops/mhc/portable/sum_terms.cu",
+                   .threads = portable::kSumThreads,
+                   .suits = always,
+                   .rule = "any shape"},
+                  portable::launch_sum_terms);
+  return description;
+}
+
 // In the order of Op.
 const CatalogOp<BoundaryCall> kOps[]{{describe_one<Op::kPostPre>},
                                      {describe_one<Op::kPre>},
@@ -148,6 +159,8 @@ Description<BoundaryCall> describe(Op op) {
   }
   return description;
 }
+
+const CatalogOp<BoundaryCall> kSumTermsOp(describe_sum_terms);
 
 const CatalogOp<BoundaryCall>& catalog_op(Op op) { return kOps[static_cast<size_t>(op)]; }
 

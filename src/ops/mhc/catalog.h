@@ -9,6 +9,9 @@ namespace sennit::mhc {
 const CatalogOp<BoundaryCall>& catalog_op(Op op);
 Description<BoundaryCall> describe(Op op);
 
+// Sums a call's terms into the start of its workspace.
+extern const CatalogOp<BoundaryCall> kSumTermsOp;
+
 // An op of this name with a boundary's dimensions, probes and headers, and no kernels yet.
 pack::OpSpec boundary_spec(const char* name);
 

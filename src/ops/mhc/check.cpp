@@ -67,6 +67,7 @@ void CheckedCall::check_presence() const {
   const bool expands = op_ == Op::kExpandPre;
   const bool collapses = op_ != Op::kPost;
   unless(mixes || expands, "x", args_.x);
+  unless(mixes, "x_shares", args_.x_shares);
   unless(!expands, "residual", args_.residual);
   unless(mixes, "post_mix", args_.post_mix);
   unless(mixes, "comb_mix", args_.comb_mix);
@@ -81,7 +82,7 @@ void CheckedCall::check_presence() const {
   unless(collapses, "new_pre_mix", args_.new_pre_mix);
   unless(collapses, "y", args_.y);
   unless(collapses, "y_fp8", args_.y_fp8);
-  if (pass_ == Pass::kBackward) return;
+  if (pass_ == Pass::kBackward) return refuse("x_shares", args_.x_shares, "terms have no backward pass");
   if (args_.y_fp8 == nullptr) {
     refuse("y_scale", args_.y_scale, "there is no y_fp8");
     refuse("y_shared_scale", args_.y_shared_scale, "there is no y_fp8");
@@ -123,13 +124,19 @@ Argument CheckedCall::mix(const char* name, const DLTensor* tensor, bool square)
 
 void CheckedCall::check_rows() {
   const bool has_x = op_ != Op::kPre && op_ != Op::kHead;
-  params_.type = has_x ? Argument("x", args_.x).expect_type(kWideTypes) : rows_.expect_type(kWideTypes);
+  const bool has_terms = args_.x_shares != nullptr;
+  params_.type =
+      has_x && !has_terms ? Argument("x", args_.x).expect_type(kWideTypes) : rows_.expect_type(kWideTypes);
   params_.tokens = static_cast<int32_t>(shapes_.tokens.value());
   params_.streams = static_cast<int32_t>(shapes_.streams.value());
   params_.hidden = static_cast<int32_t>(shapes_.hidden.value());
 
   params_.source = !has_x ? Source::kResidual : op_ == Op::kExpandPre ? Source::kExpand : Source::kMix;
-  if (has_x) params_.x = footprint_.read(activation("x", args_.x, false), kVector);
+  if (has_terms) {
+    check_terms();
+  } else if (has_x) {
+    params_.x = footprint_.read(activation("x", args_.x, false), kVector);
+  }
   const bool in_place = is_in_place();
   if (params_.source != Source::kExpand) {
     const Argument residual = activation("residual", args_.residual, true);
@@ -148,6 +155,24 @@ void CheckedCall::check_rows() {
   params_.new_residual =
       pass_ == Pass::kForward ? footprint_.write(rows, kVector) : footprint_.read(rows, kVector);
   if (in_place) params_.residual = params_.new_residual;
+}
+
+void CheckedCall::check_terms() {
+  const Argument values("x", args_.x);
+  values.expect_type({Type::kBFloat16});
+  const int64_t terms = values.shape().size() < 2 ? 0 : values.shape().last(2).front();
+  if (terms < 1 || terms > SENNIT_MHC_MAX_TERMS ||
+      !values.has_shape({shapes_.leading, {terms, shapes_.hidden}})) {
+    fail(SENNIT_INVALID_VALUE,
+         "x: expected shape [..., k, {}] with k from 1 to {}, to match residual {}, got {}", params_.hidden,
+         SENNIT_MHC_MAX_TERMS, dims_text(rows_.shape()), dims_text(values.shape()));
+  }
+  const Argument shares("x_shares", args_.x_shares);
+  shares.expect_type({Type::kFloat32});
+  shares.expect_shape({shapes_.leading, {terms}});
+  params_.terms = static_cast<int32_t>(terms);
+  params_.x = footprint_.read(values, kVector);
+  params_.x_shares = static_cast<float*>(footprint_.read(shares));
 }
 
 // Once new_residual has passed its checks, it then has exactly residual's memory.

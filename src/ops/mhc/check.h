@@ -31,6 +31,7 @@ class CheckedCall {
   void check_presence() const;
   void check_numbers();
   void check_rows();
+  void check_terms();
   [[nodiscard]] bool is_in_place() const;
   void check_weights();
   void check_new_mixes();

@@ -1,5 +1,6 @@
 #include "ops/mhc/launch.h"
 
+#include "core/tensor.h"
 #include "ops/mhc/portable/plan.h"
 
 namespace sennit::mhc {
@@ -8,6 +9,11 @@ namespace sennit::mhc {
 size_t workspace_needed(DLDevice device, Type type, int64_t tokens, int64_t streams, int64_t hidden) {
   const bool gpu = device.device_type == kDLCUDA || device.device_type == kDLROCM;
   return gpu ? portable::workspace_size(type, tokens, streams, hidden) : 0;
+}
+
+size_t summed_terms_bytes(Type type, int64_t tokens, int64_t hidden) {
+  constexpr int64_t kLineBytes = 256;  // what follows is as well aligned as the workspace
+  return round_up(tokens * hidden * type_bytes(type), kLineBytes);
 }
 
 }  // namespace sennit::mhc

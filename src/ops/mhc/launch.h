@@ -1,6 +1,8 @@
 // What the launch functions of both GPU tiers are given.
 #pragma once
 
+#include <sennit/mhc.h>
+
 #include "ops/catalog.h"
 #include "ops/mhc/params.h"
 
@@ -25,6 +27,23 @@ struct BoundaryCall {
   }
 };
 
+// Wraps the launch function of a kernel that reads Params::x_shares itself. Any other is given a plain x,
+// which a launch before it has summed.
+struct ReadsTerms {
+  LaunchFunction<BoundaryCall> launch;
+  int most_terms = SENNIT_MHC_MAX_TERMS;
+
+  void operator()(const pack::LoadedKernel& kernel, const BoundaryCall& call) const { launch(kernel, call); }
+};
+
+inline bool reads_terms(const Chosen<BoundaryCall>& kernel, int terms) {
+  const auto* reader = kernel.function->target<ReadsTerms>();
+  return reader != nullptr && terms <= reader->most_terms;
+}
+
 size_t workspace_needed(DLDevice device, Type type, int64_t tokens, int64_t streams, int64_t hidden);
+
+// What a GPU's call with terms needs beside that.
+size_t summed_terms_bytes(Type type, int64_t tokens, int64_t hidden);
 
 }  // namespace sennit::mhc

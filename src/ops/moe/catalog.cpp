@@ -72,7 +72,7 @@ void launch_portable(const pack::LoadedKernel& kernel, const Call& call) {
   };
   multiply(Layers::kGateUp, ceil_div<int64_t>(p.cast_h.columns, tile::kHalf));
   multiply(Layers::kDown, ceil_div(p.hidden, tile::kColumns));
-  if (!p.down_sums()) call.sum.launch(tokens);
+  if (p.has_sum_launch()) call.sum.launch(tokens);
 }
 
 Description<Call> describe_products() {

@@ -62,7 +62,7 @@ class Checker {
     if (!is_fp8()) plan_cast(p_.tokens, p_.hidden, p_.routed.gate_up, arena, p_.cast_x, p_.x);
     const int width = round_up(std::max(p_.routed.width, p_.shared.width), kScaleBlock);
     plan_cast(p_.slots(), width, p_.routed.down, arena, p_.cast_h, p_.h);
-    p_.results = arena.take<uint16_t>(int64_t{p_.slots()} * p_.hidden);
+    if (args_.term_values == nullptr) p_.results = arena.take<uint16_t>(int64_t{p_.slots()} * p_.hidden);
     p_.arrivals = arena.take<uint64_t>(int64_t{p_.tokens} * ceil_div(p_.hidden, kSumColumns));
     p_.sorted = arena.take<int32_t>(p_.slots());
     p_.ends = arena.take<int32_t>(p_.groups());
@@ -79,11 +79,7 @@ class Checker {
     shares.expect_shape(ids_.sizes());
     p_.shares = static_cast<const float*>(footprint_.read(shares));
     check_options();
-
-    const Argument out("out", args_.out);
-    p_.out_type = out.expect_type(kWideTypes);
-    out.expect_shape(result_shape(x_.sizes()));
-    p_.out = footprint_.write(out, fp8::kGpuAlignment);
+    args_.term_values != nullptr || args_.term_shares != nullptr ? check_terms() : check_out();
 
     footprint_.workspace(args_.workspace, args_.workspace_bytes, lay_out(nullptr));
     lay_out(args_.workspace);
@@ -136,6 +132,27 @@ class Checker {
     p_.limit = args_.swiglu_limit != nullptr ? *args_.swiglu_limit : INFINITY;
     if (!(p_.limit > 0)) fail(SENNIT_INVALID_VALUE, "swiglu_limit: expected more than 0, got {}", p_.limit);
     p_.batch_invariant = gemm::kBatchInvariance.checked(args_.batch_invariant);
+  }
+
+  void check_out() {
+    const Argument out("out", args_.out);
+    p_.out_type = out.expect_type(kWideTypes);
+    out.expect_shape(result_shape(x_.sizes()));
+    p_.out = footprint_.write(out, fp8::kGpuAlignment);
+    p_.down_sums = p_.tokens <= kMostTokensSummedInDown ? 1 : 0;
+  }
+
+  void check_terms() {
+    const Argument values("term_values", args_.term_values);
+    const Argument shares("term_shares", args_.term_shares);
+    if (args_.out != nullptr) fail(SENNIT_INVALID_VALUE, "out: expected none, because there are term_values");
+    const TermsShapes shapes = terms_shapes(x_.sizes(), ids_.sizes(), p_.has_shared != 0);
+    values.expect_type({Type::kBFloat16});
+    values.expect_shape(shapes.values);
+    shares.expect_type({Type::kFloat32});
+    shares.expect_shape(shapes.shares);
+    p_.results = static_cast<uint16_t*>(footprint_.write(values, fp8::kGpuAlignment));
+    p_.term_shares = static_cast<float*>(footprint_.write(shares));
   }
 
   void take_pair(const void* q, const Argument& scale) {

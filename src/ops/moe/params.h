@@ -24,6 +24,9 @@ inline constexpr int kSkipped = -1;        // as a group
 inline constexpr int kSumColumns = 256;    // of a token, that share a count of arrivals
 inline constexpr int kTickets = 2 * grouped::sm90::kMostParts;
 
+// With more, the blocks that end last would have too many sums to do, and a launch of its own is faster.
+inline constexpr int kMostTokensSummedInDown = 64;
+
 struct ExpertsParams {
   quantize::QuantizeParams cast_x;  // its x is null if the call's is cast already
   quantize::QuantizeParams cast_h;  // a row for each sorted slot, of whole steps for any expert. It has no x.
@@ -33,13 +36,14 @@ struct ExpertsParams {
   Weights shared;
   Ids ids;
   const float* shares;
-  void* out;
+  void* out;           // null if the caller takes the terms, which are `results` and
+  float* term_shares;  // these
 
   // In the workspace.
   int32_t* sorted;     // the slots that are not skipped, by group
   int32_t* ends;       // of each group in `sorted`
   uint64_t* arrivals;  // [tokens, hidden / kSumColumns]: see arrivals_for
-  uint16_t* results;   // [slots, hidden] bf16
+  uint16_t* results;   // [slots, hidden] bf16. Terms are the caller's instead.
 
   // Likewise, for Hopper's product, and else null.
   uint8_t* interleaved_x;  // [tokens, interleaved_bytes], if a gate_up is MXFP4
@@ -53,6 +57,7 @@ struct ExpertsParams {
   int32_t has_shared;
   int32_t first_expert;
   int32_t batch_invariant;
+  int32_t down_sums;  // whether `down` adds up each token's results
   float limit;
   Type out_type;
 
@@ -62,9 +67,7 @@ struct ExpertsParams {
 
   [[nodiscard]] SENNIT_INLINE int interleaved_bytes() const { return round_up(hidden, kScaleBlock); }
 
-  // Whether `down` adds up each token's results. With more tokens the blocks that end last would have too
-  // many sums to do, and a launch of its own is faster.
-  [[nodiscard]] SENNIT_INLINE bool down_sums() const { return tokens <= 64; }
+  [[nodiscard]] SENNIT_INLINE bool has_sum_launch() const { return out != nullptr && down_sums == 0; }
 
   // An expert has more rows than there are tokens only if ids repeat.
   [[nodiscard]] SENNIT_INLINE int split_rows() const {

@@ -33,6 +33,8 @@ class Call {
                                                               {"mhc.head", mhc::head}};
     if (boundaries.contains(op_)) {
       boundaries.at(op_)(boundary(op_));
+    } else if (op_ == "mhc.sum_terms") {
+      post_of_terms();
     } else if (op_ == "fp8.quantize") {
       quantize();
     } else if (op_ == "fp8.scaled_mm") {
@@ -100,6 +102,15 @@ class Call {
     args.new_post_mix = tensor(kFloat32, {tokens, n});
     args.new_comb_mix = tensor(kFloat32, {tokens, n, n});
     return args;
+  }
+
+  void post_of_terms() {
+    mhc::Args args = boundary("mhc.post");
+    args.workspace_bytes =
+        mhc::terms_workspace_size(device_, args.x->dtype, size("tokens"), size("streams"), size("hidden"));
+    args.x = tensor(kBFloat16, {size("tokens"), 7, size("hidden")});
+    args.x_shares = tensor(kFloat32, {size("tokens"), 7});
+    mhc::post(args);
   }
 
   void backward() {

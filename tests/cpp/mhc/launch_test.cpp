@@ -55,6 +55,16 @@ TEST_F(MhcLaunch, TheTunedCallIsOneProgrammaticLaunchAndNoMemset) {
   }
 }
 
+TEST(MhcTerms, AKernelSaysHowManyItReads) {
+  const LaunchFunction<BoundaryCall> plain = portable::launch;
+  const LaunchFunction<BoundaryCall> few = ReadsTerms{.launch = plain, .most_terms = 8};
+  const LaunchFunction<BoundaryCall> all = ReadsTerms{.launch = plain};
+  EXPECT_FALSE(reads_terms({{}, &plain}, 1));
+  EXPECT_TRUE(reads_terms({{}, &few}, 8));
+  EXPECT_FALSE(reads_terms({{}, &few}, 9));
+  EXPECT_TRUE(reads_terms({{}, &all}, SENNIT_MHC_MAX_TERMS));
+}
+
 TEST_F(MhcLaunch, NoArgumentTellsTwoCallsApart) {
   Stream stream{1};
   const sm90::Arguments first = launch_boundary(stream, 200, 7168);

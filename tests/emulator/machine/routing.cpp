@@ -47,7 +47,7 @@ class Relabeller {
   void relabel(sennit_mhc_args& a) {
     each(a.x, a.residual, a.post_mix, a.comb_mix, a.fn, a.scale, a.base, a.norm_weight, a.pre_mix);
     each(a.new_residual, a.new_pre_mix, a.new_post_mix, a.new_comb_mix, a.y, a.y_fp8, a.y_scale);
-    each(a.y_shared_scale);
+    each(a.y_shared_scale, a.x_shares);
   }
 
   void relabel(sennit_mhc_backward_args& a) {
@@ -78,6 +78,7 @@ class Relabeller {
   void relabel(sennit_moe_experts_args& a) {
     each(a.x, a.x_scale, a.ids, a.shares, a.gate_up, a.gate_up_scale, a.down, a.down_scale, a.out);
     each(a.shared_gate_up, a.shared_gate_up_scale, a.shared_down, a.shared_down_scale);
+    each(a.term_values, a.term_shares);
   }
 
   void relabel(sennit_comm_args& a) { each(a.x, a.out); }
@@ -145,6 +146,7 @@ MHC(expand_pre)
 MHC(post)
 MHC(head)
 WORKSPACE(mhc)
+WORKSPACE(mhc_terms)
 WORKSPACE(mhc_backward)
 OP(fp8_quantize, sennit_fp8_quantize_args)
 OP(fp8_scaled_mm, sennit_fp8_scaled_mm_args)

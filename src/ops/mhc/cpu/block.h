@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 #include <memory>
 
@@ -19,13 +20,15 @@ inline constexpr int kMostTileOutputs = 6;
 inline constexpr int kMaxOutputs = round_up(kMaxStreams * (kMaxStreams + 2), kMostTileOutputs);
 
 struct Scratch {
-  explicit Scratch(int hidden)
-      : collapsed(new float[static_cast<size_t>(round_up(hidden, group_size(Quant::kGroups128)))]) {}
+  explicit Scratch(int hidden, bool has_terms = false)
+      : collapsed(new float[static_cast<size_t>(round_up(hidden, group_size(Quant::kGroups128)))]),
+        summed(has_terms ? new std::byte[sizeof(float) * hidden] : nullptr) {}
 
   alignas(64) float panel[kBlockTokens][kPanelPitch];  // some columns of flat(R), padded with zeros
   double products[kBlockTokens][kMaxOutputs];
   double squares[kBlockTokens];
-  std::unique_ptr<float[]> collapsed;  // one token's u, and then its y
+  std::unique_ptr<float[]> collapsed;   // one token's u, and then its y
+  std::unique_ptr<std::byte[]> summed;  // one token's x, from its terms
 };
 
 // Each runs every step for `count` tokens from `first`, at most kBlockTokens of them.

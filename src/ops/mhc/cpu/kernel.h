@@ -13,7 +13,7 @@ class Kernel {
  public:
   static void run(const Params& p, int first, int count, Scratch& scratch) {
     for (int token = first; token < first + count; ++token) {
-      if (p.source == Source::kMix) mix(p, token);
+      if (p.source == Source::kMix) mix(p, token, x_of(p, token, scratch));
       if (p.source == Source::kExpand) expand(p, token);
     }
     if (p.fn == nullptr) return;
@@ -105,14 +105,39 @@ class Kernel {
     return Isa::sum(sums[0] + sums[1]);
   }
 
+  // Fused on every processor, so that a sum of terms has the bits of the experts' own.
+  static Floats add_term(float share, Floats values, Floats sums) {
+    if constexpr (std::is_same_v<Isa, simd::Plain>) {
+      for (int i = 0; i < kLanes; ++i) sums[i] = __builtin_fmaf(share, values[i], sums[i]);
+      return sums;
+    } else {
+      return Isa::multiply_add(Isa::splat(share), values, sums);
+    }
+  }
+
+  static const Element* x_of(const Params& p, int64_t token, Scratch& scratch) {
+    if (p.x_shares == nullptr) return static_cast<const Element*>(p.x) + offset(p, token);
+    const int hidden = p.hidden;
+    const BFloat16* values = static_cast<const BFloat16*>(p.x) + offset(p, token * p.terms);
+    const float* shares = p.x_shares + token * p.terms;
+    auto* x = reinterpret_cast<Element*>(scratch.summed.get());
+    for (int h = 0; h < hidden; h += kLanes) {
+      Floats sums{};
+      for (int i = 0; i < p.terms; ++i) {
+        if (shares[i] != 0) sums = add_term(shares[i], load(values + (i * hidden + h), hidden - h), sums);
+      }
+      store(x + h, sums, hidden - h);
+    }
+    return x;
+  }
+
   // Step 1. It loads a vector of every stream before it stores any, so it may work in place.
   template <int kN = kMaxStreams>
-  static void mix(const Params& p, int64_t token) {
+  static void mix(const Params& p, int64_t token, const Element* x) {
     if constexpr (kN > 1) {
-      if (p.streams < kN) return mix<kN - 1>(p, token);
+      if (p.streams < kN) return mix<kN - 1>(p, token, x);
     }
     const int hidden = p.hidden;
-    const Element* x = static_cast<const Element*>(p.x) + offset(p, token);
     const Element* residual = static_cast<const Element*>(p.residual) + offset(p, token * kN);
     Element* rows = static_cast<Element*>(p.new_residual) + offset(p, token * kN);
     Floats post[kN];

@@ -33,7 +33,7 @@ void run_on_cpu(const Params& params, const device::CpuStream& stream, device::C
   const int block = std::min(cpu::kBlockTokens, ceil_div(params.tokens, threads));
   std::vector<cpu::Scratch> scratch;
   scratch.reserve(threads);
-  for (int i = 0; i < threads; ++i) scratch.emplace_back(params.hidden);
+  for (int i = 0; i < threads; ++i) scratch.emplace_back(params.hidden, params.terms > 0);
 
   // Blocks are claimed as threads come free, so a core that is slow or shared holds up little.
   std::atomic<int64_t> next = 0;

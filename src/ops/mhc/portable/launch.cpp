@@ -31,4 +31,20 @@ void launch(const pack::LoadedKernel& kernel, const BoundaryCall& call) {
       launch_of(kernel, call.placement.stream, &arguments, arguments.schedule.blocks, /*pdl=*/true));
 }
 
+void launch_sum_terms(const pack::LoadedKernel& kernel, const BoundaryCall& call) {
+  constexpr int kMostBlocks = 1 << 20;
+  const Params& p = call.params;
+  const int pieces = ceil_div(p.hidden, kSumColumns);
+  const TermsSum arguments{.values = static_cast<const uint16_t*>(p.x),
+                           .shares = p.x_shares,
+                           .sums = call.placement.workspace,
+                           .tokens = p.tokens,
+                           .hidden = p.hidden,
+                           .terms = p.terms,
+                           .rows = std::min(p.tokens, kMostBlocks / pieces),
+                           .type = p.type};
+  call.gpu.launch(
+      launch_of(kernel, call.placement.stream, &arguments, int64_t{arguments.rows} * pieces, /*pdl=*/true));
+}
+
 }  // namespace sennit::mhc::portable

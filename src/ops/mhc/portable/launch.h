@@ -9,5 +9,6 @@ namespace sennit::mhc::portable {
 Arguments arguments_for(const BoundaryCall& call, void* state, uint32_t inputs = 0);
 
 void launch(const pack::LoadedKernel& kernel, const BoundaryCall& call);
+void launch_sum_terms(const pack::LoadedKernel& kernel, const BoundaryCall& call);
 
 }  // namespace sennit::mhc::portable

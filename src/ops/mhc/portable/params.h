@@ -125,4 +125,19 @@ struct Arguments {
   Schedule schedule;
 };
 
+inline constexpr int kSumThreads = 128;
+inline constexpr int kSumColumns = 8 * kSumThreads;
+
+// The launch that turns terms into a plain x. A block takes kSumColumns of every `rows`-th token.
+struct TermsSum {
+  const uint16_t* values;  // bf16
+  const float* shares;
+  void* sums;
+  int32_t tokens;
+  int32_t hidden;
+  int32_t terms;
+  int32_t rows;
+  Type type;  // of the sums
+};
+
 }  // namespace sennit::mhc::portable

@@ -40,6 +40,7 @@ class Experts {
       for (size_t first = 0; first < own.size(); first += kMostRows)
         run_expert(group, own.subspan(first, std::min(kMostRows, own.size() - first)));
     }
+    if (p_.out == nullptr) return write_term_shares();
     for_each_row(p_.tokens, int64_t{p_.hidden} * (p_.token_slots() + 1),
                  [&](int64_t token) { sum(static_cast<int>(token)); });
   }
@@ -101,6 +102,14 @@ class Experts {
     return rows;
   }
 
+  void write_term_shares() const {
+    for (int slot = 0; slot < p_.slots(); ++slot) {
+      const int token = slot / p_.token_slots();
+      const int place = slot % p_.token_slots();
+      p_.term_shares[slot] = p_.group_at(token, place) == kSkipped ? 0 : p_.share_at(token, place);
+    }
+  }
+
   void sum(int token) const {
     for (int left = 0; left < p_.hidden; left += kSumColumns) {
       const int count = std::min(kSumColumns, p_.hidden - left);
@@ -109,7 +118,8 @@ class Experts {
         if (p_.group_at(token, place) == kSkipped) continue;
         const uint16_t* result = p_.results + (int64_t{token} * p_.token_slots() + place) * p_.hidden + left;
         const float share = p_.share_at(token, place);
-        for (int i = 0; i < count; ++i) sums[i] += share * static_cast<float>(bits_as<BFloat16>(result[i]));
+        for (int i = 0; i < count; ++i)
+          sums[i] = __builtin_fmaf(share, static_cast<float>(bits_as<BFloat16>(result[i])), sums[i]);
       }
       const int64_t first = int64_t{token} * p_.hidden + left;
       const auto store = [&]<class T>(T* out) { simd::convert<simd::Plain>(sums, count, 1.0F, out + first); };

@@ -1,9 +1,8 @@
 // Either of the experts' products, for any GPU.
 //
 //   gate_up   gathers an expert's tokens as it multiplies them, and casts their SwiGLU.
-//   down      leaves each slot's result in the workspace. With few tokens, the block that delivers the last
-//   of
-//             a token's results, for some columns, adds them all up in the order of the slots.
+//   down      stores each slot's result. With few tokens, the block that delivers the last of a token's
+//             results, for some columns, adds them all up in the order of the slots.
 //
 // So no block waits for another, and who comes last changes no bit.
 #include "ops/grouped/portable/product.cuh"
@@ -77,7 +76,7 @@ SENNIT_DEVICE void down_tile(const ExpertsParams& p, RowTile tile, int across) {
     if (column < after.hidden)
       gpu::store_run(after.results, Type::kBFloat16, slot * after.hidden + column, run);
   });
-  if (after.down_sums()) sum_finished_tokens(after, tile, across);
+  if (after.down_sums != 0) sum_finished_tokens(after, tile, across);
 }
 
 template <void (*kUse)(const ExpertsParams&, RowTile, int)>

@@ -91,12 +91,16 @@ class Piece {
   // weights.
   SENNIT_DEVICE void run() const {
     const int64_t id = gpu::lane() < p_.top_k ? p_.ids.at(token_ * p_.top_k + gpu::lane()) : -1;
+    const bool copies_share = p_.term_shares != nullptr && left_ == 0 && thread() < p_.token_slots();
+    const float share = copies_share ? p_.share_at(token_, thread()) : 0;
     const auto find_places = [&] {
       return gpu::lanes_voting(p_.group_of(id) != kSkipped) | uint64_t(p_.has_shared) << p_.top_k;
     };
     uint2 bytes[kRuns]{};
     if (kRuns == 1 || find_places() != 0) to_fp8(bytes);
     const uint64_t places = find_places();
+    if (copies_share)
+      p_.term_shares[token_ * p_.token_slots() + thread()] = (places >> thread() & 1U) != 0 ? share : 0;
     if (const int own = left_ / kSumColumns + thread();
         thread() < kColumns / kSumColumns && own * kSumColumns < p_.hidden)
       p_.arrivals[int64_t{token_} * ceil_div(p_.hidden, kSumColumns) + own] = arrivals_for(places);
@@ -104,7 +108,7 @@ class Piece {
     for (int i = 0; i < kRuns; ++i) {
       const bool exists = column(i) < p_.hidden;
       if (places == 0) {  // no product will write this token's output
-        if (exists) gpu::store_run(p_.out, p_.out_type, first_ + column(i), Run{});
+        if (exists && p_.out != nullptr) gpu::store_run(p_.out, p_.out_type, first_ + column(i), Run{});
         continue;
       }
       if (p_.cast_x.q != nullptr && exists) store_bytes(p_.cast_x.q + first_, column(i), bytes[i], false);

@@ -53,6 +53,7 @@ class Deliveries {
   // Returns the count before.
   SENNIT_DEVICE static int add_to_count(int more) {
     const int before = count();
+    __syncwarp();
     if (gpu::elect_one()) counter() = before + more;
     __syncwarp();
     return before;

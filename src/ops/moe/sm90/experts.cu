@@ -54,7 +54,7 @@ class ExpertsKernel {
     const int left = tile.across * kSumColumns;
     epilogue.store_bf16(p_.results + left, hidden - left,
                         [&](int row) { return uint64_t{static_cast<uint32_t>(slots[row])} * hidden; });
-    if (p_.down_sums()) Deliveries::note(p_, tile, slots);
+    if (p_.down_sums != 0) Deliveries::note(p_, tile, slots);
   }
 
   SENNIT_DEVICE void finish() { Deliveries::settle(p_); }

@@ -54,7 +54,7 @@ void launch(const pack::LoadedKernel& kernel, const Call& call) {
   call.sort.launch(tokens);
   for (const Arguments* each : {&gate_up, &down})
     call.gpu.launch(launch_of(kernel, call.stream, each, call.sm_count, /*pdl=*/true));
-  if (!p.down_sums()) call.sum.launch(tokens);
+  if (p.has_sum_launch()) call.sum.launch(tokens);
 }
 
 }  // namespace sennit::moe::sm90
