@@ -55,7 +55,6 @@ struct Params {
   int32_t tokens;
   int32_t hidden;
   int32_t streams;
-  int32_t terms;
   int32_t outputs;  // the rows of fn: n (n + 2), n for head, 0 for post
   Type type;
   Type norm_type;
@@ -72,6 +71,7 @@ struct Params {
   float norm_eps;
   float norm_scale;
   float smallest_amax;  // of a group of y
+  int32_t terms;
 
   [[nodiscard]] SENNIT_INLINE bool is_in_place() const { return new_residual == residual; }
 

@@ -23,7 +23,8 @@ class TokenMixes {
       const float base = p_.base[output];
       const float* first = group.workspace + (static_cast<int>(token_ - group.first) * group.sums + i);
       const float sum = add_slices(first, gpu::afresh(group.slice_floats()), slices);
-      mixes_.entries[i] = {valid ? sum : kNan, scale, base};
+      const float value = i == group.sums - 1 ? projection_factor(p_, sum) : sum;  // the last is the squares
+      mixes_.entries[i] = {valid ? value : kNan, scale, base};
     }
     gpu::sync_lanes();
     if (lane_ < n) mixes_.weights[lane_] = p_.pre_mix != nullptr && valid ? given : pre_mix();
@@ -67,8 +68,7 @@ class TokenMixes {
   }
 
   SENNIT_DEVICE float entry(int output) const {
-    const int n = F::streams(p_);
-    const float inverse = projection_factor(p_, mixes_.entries[most_sums(n) - 1].sum);
+    const float inverse = mixes_.entries[most_sums(F::streams(p_)) - 1].sum;
     const auto& [sum, scale, base] = mixes_.entries[output];
     return logit(sum, inverse, scale, base);
   }
