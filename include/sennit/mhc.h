@@ -85,7 +85,7 @@ typedef struct sennit_mhc_args {
 
   /* Optional, for post_pre and post: [T, k] fp32, with k from 1 to SENNIT_MHC_MAX_TERMS. Then x is [T, k, H]
    * bf16 and stands for the sum of x_shares[i] x[i]: by fmaf in that order from 0, and rounded to residual's
-   * type. A term whose share is 0 is never read. Such a call has no backward pass. */
+   * type. A term whose share is 0 is ignored, whatever it holds. Such a call has no backward pass. */
   const DLTensor* x_shares;
 } sennit_mhc_args;
 

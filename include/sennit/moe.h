@@ -23,6 +23,19 @@
 extern "C" {
 #endif
 
+/* A router's product, for decoding: out = x . transpose(weight), summed in fp32. A token's bits depend on no
+ * other token. On a GPU x and weight are aligned to 16 bytes. */
+typedef struct sennit_moe_logits_args {
+  size_t struct_size;
+  void* stream; /* see sennit_cpu_stream */
+
+  const DLTensor* x;      /* [T, H] bf16, with H a multiple of 8 */
+  const DLTensor* weight; /* [E, H] bf16, with E at most 2048 */
+  const DLTensor* out;    /* [T, E] fp32 */
+} sennit_moe_logits_args;
+
+SENNIT_API sennit_status sennit_moe_logits(const sennit_moe_logits_args* args);
+
 /* For each token, in fp32:
  *
  *   ids    = the top_k experts by score + bias: the best first, and the lower id on a tie

@@ -227,6 +227,10 @@ inline size_t workspace_size(const QuantizeArgs& args) {
 
 namespace moe {
 
+struct LogitsArgs : sennit_moe_logits_args {
+  LogitsArgs() : sennit_moe_logits_args{} { struct_size = sizeof(sennit_moe_logits_args); }
+};
+
 struct RouteArgs : sennit_moe_route_args {
   RouteArgs() : sennit_moe_route_args{} { struct_size = sizeof(sennit_moe_route_args); }
 };
@@ -235,6 +239,7 @@ struct ExpertsArgs : sennit_moe_experts_args {
   ExpertsArgs() : sennit_moe_experts_args{} { struct_size = sizeof(sennit_moe_experts_args); }
 };
 
+inline void logits(const LogitsArgs& args) { check(sennit_moe_logits(&args)); }
 inline void route(const RouteArgs& args) { check(sennit_moe_route(&args)); }
 inline void experts(const ExpertsArgs& args) { check(sennit_moe_experts(&args)); }
 

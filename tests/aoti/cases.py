@@ -112,6 +112,7 @@ class EveryCall(torch.nn.Module):
         for recipe, (_, block) in BLOCKS.items():
             buffers[f"b_{recipe}"], buffers[f"scale_b_{recipe}"] = fp8.quantize(weight, block)
         buffers["offsets"] = torch.tensor([0, 1], dtype=torch.int32)
+        buffers["router"] = torch.linspace(-1, 1, 4 * HIDDEN).view(4, HIDDEN).bfloat16()
         self.routed = random_layers("mxfp4", 3, HIDDEN, 32).prepare(device)
         self.shared = random_layers("128x128-fp32", 1, HIDDEN, 64).prepare(device)
         for name, tensor in buffers.items():
@@ -193,7 +194,9 @@ class EveryCall(torch.nn.Module):
         ids, shares = moe.route(logits, self.bias[:4], top_k=2, scoring="sigmoid", scaling=1.5)
         given = moe.route(logits, top_k=2, normalize=False, ids=ids, out=(blank(ids), blank(shares)))
         pair, options = (block["a"], block["scale_a"]), {"swiglu_limit": 0.5, "shared": self.shared}
+        router = moe.logits(x.bfloat16(), self.router)
         return (
+            *(router, moe.logits(x.bfloat16(), self.router, out=blank(router))),
             *(ids, shares, *given),
             moe.experts(x, self.routed, ids, shares),
             moe.experts(pair, self.routed, ids, shares, first_expert=1, **options, out=blank(x)),

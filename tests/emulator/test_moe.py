@@ -15,7 +15,9 @@ OF_GROUPS = (
 
 
 @pytest.mark.parametrize(
-    "check", [*checks.OF_ROUTE, *checks.OF_EXPERTS, *OF_GROUPS], ids=lambda check: check.__name__
+    "check",
+    [*checks.OF_LOGITS, *checks.OF_ROUTE, *checks.OF_EXPERTS, *OF_GROUPS],
+    ids=lambda check: check.__name__,
 )
 def test_on_each_card(card, check):
     check("cpu", card.fp8_types[0])

@@ -7,7 +7,8 @@ from sennit import pack
 
 from .cases import DISTINCT_NUMBERS, UE8M0_1X128, each_form, make_case, sm_count
 from .checks import assert_accurate, assert_same_bits
-from .gpu import capture, green_stream, holding_sms, need_hopper_kernels
+from .gpu import capture, green_stream, holding_sms, launches_of, need_hopper_kernels
+from .test_terms import make_terms
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +41,13 @@ def test_both_kernels_give_the_same_bits(hidden, shifted, norm):
         assert_accurate(case, run(DECODE, case))
         for options in ({}, {"quant": "1x128"}, {"quant": "1x32"}, UE8M0_1X128):
             assert_same_bits(run(DECODE, case, **options), run(GENERAL, case, **options))
+
+
+def test_it_adds_up_terms_itself():
+    case = make_case("cuda", 16, 4096)
+    terms = make_terms(case, 7)
+    assert launches_of(lambda: case.run(x=terms)) == [DECODE]
+    assert_same_bits(case.run(x=terms), run(GENERAL, case, x=terms))
 
 
 def test_the_two_take_turns_with_one_state():

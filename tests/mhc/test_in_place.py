@@ -8,7 +8,7 @@ from sennit import mhc
 from . import abi
 from .cases import Result, each_dtype, each_form, each_tier, make_case
 from .checks import assert_same_bits, assert_untouched, differs
-from .gpu import capture
+from .gpu import capture, green_stream
 
 each_op = pytest.mark.parametrize("op", ["post_pre", "post"])
 
@@ -130,6 +130,16 @@ def test_under_compile(device, backend, is_input):
         expected, before = layers(case, case.residual, False), case.residual.clone()
         assert_same_bits(compiled(case), expected)
         assert torch.equal(case.residual, expected.residual if is_input else before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "hidden"), [(16, 4096), (2051, 7168), (300, 16384), (9, 65536)])
+def test_on_few_sms_and_with_rows_that_shared_memory_cannot_hold(tokens, hidden):
+    case = make_case("cuda", tokens, hidden)
+    check(case)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(green_stream(8)):
+        check(case)
 
 
 @pytest.mark.gpu

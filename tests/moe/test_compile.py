@@ -20,6 +20,7 @@ def test_opcheck(monkeypatch):
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.float(), b.float(), **options))
     logits = torch.randn(2, 3, 8)
     out = moe.route(logits, top_k=2)
+    opcheck(lambda: moe.logits(logits.bfloat16(), logits[0].bfloat16()))
     opcheck(lambda: moe.route(logits, logits[0, 0], top_k=2, out=out))
     opcheck(lambda: moe.route(logits, top_k=2, ids=out[0].long()))
     arguments = random_case("128x128-fp32", 4).arguments()

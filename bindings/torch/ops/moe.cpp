@@ -1,9 +1,21 @@
 // A mixture of experts: routing, and the experts' layers.
 #include "declaration/declaration.h"
+#include "ops/logits/shapes.h"
 #include "ops/moe/shapes.h"
 
 namespace sennit::binding {
 namespace {
+
+struct Logits final : Call, moe::LogitsArgs {
+  void make_outputs(Outputs& outputs) override {
+    outputs.make(out,
+                 {kFloat32, logits::logits_shape(outputs.sizes("x", x), outputs.sizes("weight", weight))});
+  }
+
+  void prepare(Context& context) override { stream = context.stream(); }
+
+  sennit_status run() override { return sennit_moe_logits(this); }
+};
 
 struct Route final : Call, moe::RouteArgs {
   bool normalizes = true;
@@ -76,6 +88,11 @@ void declare_experts(const char* name, bool gives_terms) {
 }
 
 SENNIT_DECLARES void declare_moe() {
+  Declare<Logits> product("sennit_moe_logits");
+  product.input("x", product.call.x);
+  product.input("weight", product.call.weight);
+  product.output("out", product.call.out, Form::kElements);
+
   Declare<Route> route("sennit_moe_route");
   route.input("logits", route.call.logits, Form::kElements);
   route.input("bias", route.call.bias, Form::kElements).optional();

@@ -15,11 +15,12 @@ from sennit._runtime import calls, fp8_types
 from sennit._runtime.ops import DECLARED
 from sennit.moe import _weights
 
-__all__ = ["Experts", "Scoring", "Terms", "experts", "prepare", "route"]
+__all__ = ["Experts", "Scoring", "Terms", "experts", "logits", "prepare", "route"]
 
 Scoring = Literal["sqrtsoftplus", "sigmoid", "softmax"]  # in the order of <sennit/moe.h>
 
 _SCORINGS = get_args(Scoring)
+_LOGITS = DECLARED["sennit_moe_logits"]
 _ROUTE = DECLARED["sennit_moe_route"]
 _EXPERTS = DECLARED["sennit_moe_experts"]
 _TERMS = DECLARED["sennit_moe_experts_terms"]
@@ -48,6 +49,21 @@ class Terms(NamedTuple):
     """[..., slots, H] bf16. The row of an id that this rank does not hold is not written."""
     shares: Tensor
     """[..., slots] fp32: 0 for such an id, and 1 for the shared expert."""
+
+
+def logits(x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """A router's product, `x @ weight.T` in fp32, for decoding. A token gets the same bits in any batch.
+
+    Args:
+        x: [..., H] in bf16, with H a multiple of 8.
+        weight: [E, H] in bf16, with E at most 2048.
+        out: the [..., E] to fill.
+    """
+    if out is None:
+        result: Tensor = _LOGITS((x, weight))
+        return result
+    _LOGITS.out((x, weight, out))
+    return out
 
 
 def route(

@@ -17,7 +17,7 @@ void launch_with_terms(Op op, const pack::Shape& shape, const BoundaryCall& call
   const Chosen sum = kSumTermsOp.choose(shape, call.gpu, own.sm_count);
   const Chosen boundary = catalog_op(op).choose(shape, call.gpu, own.sm_count);
   own.workspace = static_cast<std::byte*>(own.workspace) + summed_terms_bytes(p.type, p.tokens, p.hidden);
-  if (reads_terms(boundary, p.terms)) return boundary.launch({call.gpu, p, own});
+  if (reads_terms(boundary)) return boundary.launch({call.gpu, p, own});
   Params summed = p;
   summed.x = call.placement.workspace;
   summed.x_shares = nullptr;

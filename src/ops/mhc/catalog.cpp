@@ -64,7 +64,7 @@ void add_sm90(Op op, Description<BoundaryCall>& description) {
                      .rule = kTunedRule},
                     sm90::launch_post);
   } else {
-    if (op == Op::kPostPre) description.add(sm90_decode(), sm90::launch_decode);
+    if (op == Op::kPostPre) description.add(sm90_decode(), ReadsTerms{sm90::launch_decode});
     const char* source = op == Op::kPostPre ? "mix" : op == Op::kExpandPre ? "expand" : "residual";
     for (const int stages : {3, 4, 2})
       description.add(sm90_boundary(source, stages), std::bind_front(sm90::launch_boundary, stages));

@@ -1,8 +1,6 @@
 // What the launch functions of both GPU tiers are given.
 #pragma once
 
-#include <sennit/mhc.h>
-
 #include "ops/catalog.h"
 #include "ops/mhc/params.h"
 
@@ -31,14 +29,12 @@ struct BoundaryCall {
 // which a launch before it has summed.
 struct ReadsTerms {
   LaunchFunction<BoundaryCall> launch;
-  int most_terms = SENNIT_MHC_MAX_TERMS;
 
   void operator()(const pack::LoadedKernel& kernel, const BoundaryCall& call) const { launch(kernel, call); }
 };
 
-inline bool reads_terms(const Chosen<BoundaryCall>& kernel, int terms) {
-  const auto* reader = kernel.function->target<ReadsTerms>();
-  return reader != nullptr && terms <= reader->most_terms;
+inline bool reads_terms(const Chosen<BoundaryCall>& kernel) {
+  return kernel.function->target<ReadsTerms>() != nullptr;
 }
 
 size_t workspace_needed(DLDevice device, Type type, int64_t tokens, int64_t streams, int64_t hidden);

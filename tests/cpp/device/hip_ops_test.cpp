@@ -41,6 +41,8 @@ class Call {
       multiply();
     } else if (op_ == "fp8.grouped_mm") {
       multiply_groups();
+    } else if (op_ == "moe.logits") {
+      logits();
     } else if (op_ == "moe.route") {
       route();
     } else if (op_.starts_with("moe.")) {
@@ -172,6 +174,15 @@ class Call {
     args.offsets = tensor(kInt32, {size("groups")});
     args.out = tensor(kBFloat16, {size("m"), size("n")});
     fp8::grouped_mm(args);
+  }
+
+  void logits() {
+    moe::LogitsArgs args;
+    args.stream = stream_;
+    args.x = tensor(kBFloat16, {size("tokens"), size("hidden")});
+    args.weight = tensor(kBFloat16, {size("experts"), size("hidden")});
+    args.out = tensor(kFloat32, {size("tokens"), size("experts")});
+    moe::logits(args);
   }
 
   void route() {

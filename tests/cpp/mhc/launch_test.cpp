@@ -55,14 +55,11 @@ TEST_F(MhcLaunch, TheTunedCallIsOneProgrammaticLaunchAndNoMemset) {
   }
 }
 
-TEST(MhcTerms, AKernelSaysHowManyItReads) {
-  const LaunchFunction<BoundaryCall> plain = portable::launch;
-  const LaunchFunction<BoundaryCall> few = ReadsTerms{.launch = plain, .most_terms = 8};
-  const LaunchFunction<BoundaryCall> all = ReadsTerms{.launch = plain};
-  EXPECT_FALSE(reads_terms({{}, &plain}, 1));
-  EXPECT_TRUE(reads_terms({{}, &few}, 8));
-  EXPECT_FALSE(reads_terms({{}, &few}, 9));
-  EXPECT_TRUE(reads_terms({{}, &all}, SENNIT_MHC_MAX_TERMS));
+TEST_F(MhcLaunch, TheDecodeKernelAloneReadsTerms) {
+  for (size_t i = 0; i < post_pre_.launches.size(); ++i) {
+    const std::string& name = post_pre_.spec.kernels[i].name;
+    EXPECT_EQ(reads_terms({{}, &post_pre_.launches[i]}), name == "mhc_sm90_decode") << name;
+  }
 }
 
 TEST_F(MhcLaunch, NoArgumentTellsTwoCallsApart) {

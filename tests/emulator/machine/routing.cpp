@@ -73,6 +73,8 @@ class Relabeller {
 
   void relabel(sennit_fp8_grouped_mm_args& a) { each(a.a, a.b, a.scale_a, a.scale_b, a.offsets, a.out); }
 
+  void relabel(sennit_moe_logits_args& a) { each(a.x, a.weight, a.out); }
+
   void relabel(sennit_moe_route_args& a) { each(a.logits, a.bias, a.given_ids, a.ids, a.shares); }
 
   void relabel(sennit_moe_experts_args& a) {
@@ -153,6 +155,7 @@ OP(fp8_scaled_mm, sennit_fp8_scaled_mm_args)
 OP(fp8_scaled_mm_list, sennit_fp8_scaled_mm_list_args)
 OP(fp8_linear, sennit_fp8_linear_args)
 OP(fp8_grouped_mm, sennit_fp8_grouped_mm_args)
+OP(moe_logits, sennit_moe_logits_args)
 OP(moe_route, sennit_moe_route_args)
 OP(moe_experts, sennit_moe_experts_args)
 COLLECTIVE(all_reduce, sennit_comm_args)
