@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import logging
 import re
+import sys
 from unittest import mock
 
 import pytest
@@ -24,6 +25,7 @@ from .checkpoint import ATTENTION, BF16, CHECKPOINTS
 engine.start()
 
 EACH_MODEL = pytest.mark.parametrize("name", CHECKPOINTS)
+V4_1 = "vllm.models.deepseek_v41.nvidia"
 FAULT = "a wait ran out in an earlier Sennit kernel, whose outputs are not valid"
 
 
@@ -115,8 +117,7 @@ def test_the_grouped_output_projection_takes_vllms_own_cast(load, name):
 
 
 def test_v41s_scales_return_to_their_blocks_unless_rows_differ(load):
-    _, model, _, report = load("V4.1")
-    layer = engine.named(model, "attn.wo_b")
+    layer = engine.named(load("V4.1")[1], "attn.wo_b")
     rows, columns = layer.weight.shape
     assert layer.weight_scale.shape == (rows // 32, columns // 32)
     x = activations("cpu", 5, columns)
@@ -128,7 +129,62 @@ def test_v41s_scales_return_to_their_blocks_unless_rows_differ(load):
     layer.quant_method.process_weights_after_loading(layer)
     before[:, 33] *= 2
     assert l2_error(layer(x), before.double()) < BF16
-    assert re.search(r"leaves 1 linear layer \(wo_a\).*\n.*V4.1's mHC boundary in small batches", report)
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_v41s_weights_are_not_widened_on_any_number_of_ranks(load, ranks):
+    from vllm.models.deepseek_v4.common import grouped_wo_a
+    from vllm.models.deepseek_v41.nvidia.ops.o_proj import dsv41_o_proj
+
+    with mock.patch(f"{V4_1}.quantization.get_tensor_model_parallel_world_size", return_value=ranks):
+        _, model, _, report = load("V4.1")
+    assert re.search(r"serves 7 linear layers \(fused_wqa_wkv, wq_b, wo_a, wo_b,", report)
+    assert_dense_layers_are_right(model, "V4.1")
+
+    attention, groups = engine.named(model, ".attn"), checkpoint.GROUPS
+    x = activations("cpu", 5 * groups, ATTENTION["wo_a"]["wo_a"][1]).unflatten(0, (groups, 5))
+    without_rope = mock.patch.object(
+        grouped_wo_a, "fused_inv_rope_fp8_quant", autospec=True, return_value=(x.transpose(0, 1), None)
+    )
+    with without_rope, Launches() as launches:
+        got = dsv41_o_proj(attention, torch.empty(5, checkpoint.HEADS, checkpoint.HEAD), None, lambda z: z)
+    assert sum(launches.counts.values()) == 1
+    products = [CHECKPOINTS["V4.1"].product("wo_a", rows) for rows in x]
+    expected = torch.cat([each.chunk(groups, 1)[group] for group, each in enumerate(products)], 1)
+    assert l2_error(got, expected) < BF16
+
+
+def test_v41s_weights_are_still_widened_on_another_card(load):
+    with (
+        mock.patch(f"{V4_1}.quantization.get_tensor_model_parallel_world_size", return_value=8),
+        mock.patch.object(_support, "card_obstacle", return_value="it is an A100"),
+        mock.patch("vllm.model_executor.model_loader.base_loader.process_weights_after_loading"),
+    ):
+        kernel = engine.named(load("V4.1")[1], "attn.wo_b").quant_method.kernel
+    assert type(kernel).__name__ == "DecodeGemvMxfp8LinearKernel"
+
+
+@pytest.mark.parametrize("tokens", [1, 48, 49])
+def test_v41s_boundary_is_one_launch_on_one_stream_at_any_batch(load, tokens):
+    own_kernels = sys.modules[f"{V4_1}.specialized_decode.ampere.mhc"]
+    own_kernels.reset_mock()
+    _, model, _, report = load("V4.1")
+    assert "Sennit serves V4.1's mHC boundary at every batch size" in report
+    layer, streams = engine.named(model, "layers.0"), 4
+    assert layer.mhc_stream is None
+    for name, parameter in layer.named_parameters():
+        if name.startswith("hc_"):
+            parameter.data.normal_(std=0.01)
+    x = activations("cpu", tokens, checkpoint.HIDDEN)
+    pre, post, comb = (torch.rand(tokens, streams, *rest) for rest in ((), (1,), (streams,)))
+    with (
+        mock.patch.object(layer.attn, "forward", lambda _, x, __: x),
+        mock.patch.object(layer.ffn, "forward", lambda x, *_: x),
+        Launches() as launches,
+    ):
+        layer(x, torch.arange(tokens), None, pre, post, comb, torch.stack([x] * streams, 1))
+    assert list(launches.counts.values()) == [2]  # before attention, and before the experts
+    assert not own_kernels.mock_calls  # which would have compiled them
 
 
 @pytest.mark.parametrize("name", ["V4", "V4 base", "V4.1"])

@@ -1,6 +1,7 @@
 """`fp8.linear` as two of vLLM's linear kernels: for FP8 in blocks, and for MXFP8, as which it loads V4.1."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from vllm.platforms import PlatformEnum
 
 from sennit import fp8
 from sennit.integrations import _support
+from sennit.integrations._rebinding import wrap
 from sennit.integrations.vllm import _deployment
 
 _MX_BLOCK = _support.MX_BLOCK[1]
@@ -79,6 +81,10 @@ class SennitMxfp8Kernel(SennitKernel, kernels.Mxfp8LinearKernel):
                 scale = blocks
         replace_parameter(layer, "weight_scale", scale.view(torch.float8_e8m0fnu))
 
+    def apply_to_groups(self, layer: Any, x: Tensor) -> Tensor:
+        weight, scale = (each.unflatten(0, (x.shape[1], -1)) for each in self.tensors(layer))
+        return fp8.linear(x, weight, scale, batch_invariant=self._batch_invariant)
+
 
 def kernel_of(layer: Any) -> Any:
     """Each of vLLM's methods has its own name for it."""
@@ -95,6 +101,38 @@ def register() -> None:
         kernels.register_linear_kernel(kernel, PlatformEnum.CUDA, kind)
         choices = known[PlatformEnum.CUDA]
         choices.insert(0, choices.pop())  # it was appended, and the first that fits wins
+
+
+@functools.cache
+def register_v4_1() -> None:
+    """vLLM would widen its weights to bf16: under tensor parallelism all, and otherwise the grouped one."""
+    from vllm.model_executor.layers.quantization.modelopt import ModelOptLinearMethod
+    from vllm.models.deepseek_v4.common.grouped_wo_a import DeepseekV4GroupedWoA
+    from vllm.models.deepseek_v41.nvidia import quantization
+
+    wrap(quantization, "mxfp8_linear_as_bf16", lambda widens: widens() and bool(_deployment.obstacle()))
+    wrap(ModelOptLinearMethod, "process_weights_after_loading", _keep_kernel)
+    wrap(DeepseekV4GroupedWoA, "grouped_forward", _grouped_forward)
+
+
+def _keep_kernel(process: Callable[[Any, Any], None], method: Any, layer: Any) -> None:
+    """For a layer that is marked as grouped, vLLM would choose again, and among its own kernels."""
+    if not (isinstance(method.kernel, SennitMxfp8Kernel) and getattr(layer, "is_bmm", False)):
+        return process(method, layer)
+    layer.is_bmm = False
+    try:
+        return process(method, layer)
+    finally:
+        layer.is_bmm = True
+
+
+def _grouped_forward(forward: Callable[..., Tensor], layer: Any, *inputs: Any, **sizes: Any) -> Tensor:
+    """vLLM's own cast has groups of 128 on Hopper, so it only undoes RoPE here."""
+    kernel = kernel_of(layer)
+    if not isinstance(kernel, SennitMxfp8Kernel):
+        return forward(layer, *inputs, **sizes)
+    needed = {name: sizes[name] for name in ("n_groups", "heads_per_group", "nope_dim", "rope_dim")}
+    return kernel.apply_to_groups(layer, layer.grouped_input(*inputs, **needed))
 
 
 @functools.cache

@@ -19,6 +19,8 @@ from sennit.integrations.vllm import _deployment, _linear, _moe_layers
 def serving(parts: Parts, config: Any) -> Iterator[None]:
     if "linear" in parts:
         _linear.register()
+        if _deployment.model_type(config) in _support.V4_1:
+            _linear.register_v4_1()
     if "moe" in parts:
         _moe_layers.register()
     replaced = list(_replaced_kernels(config)) if "mhc" in parts else []
@@ -49,7 +51,7 @@ def _replaced_kernels(config: Any) -> Iterator[Any]:
 
 def report(parts: Parts, config: Any, model: nn.Module) -> None:
     with set_current_vllm_config(config):
-        _plugins.report("vLLM", parts, _findings(parts, model), _boundary_left(config))
+        _plugins.report("vLLM", parts, _findings(parts, model), _boundary_note(config))
 
 
 def _findings(parts: Parts, model: nn.Module) -> Iterator[_report.Finding]:
@@ -75,9 +77,11 @@ def _linear_obstacle(parts: Parts, layer: Any) -> str | None:
     )
 
 
-def _boundary_left(config: Any) -> str | None:
+def _boundary_note(config: Any) -> str | None:
     if _deployment.model_type(config) in _support.V4_1:
-        return "Sennit leaves V4.1's mHC boundary in small batches to vLLM, which has it on two streams."
+        if current_platform.is_device_capability(90):
+            return "Sennit serves V4.1's mHC boundary at every batch size, on one stream."
+        return "Sennit leaves V4.1's mHC boundary to vLLM wherever that has its own kernels for this card."
     if _deployment.has_specialized_glm_decode(config):
         return "Sennit leaves the mHC boundary in decode steps to vLLM's specialised GLM-5 decode."
     return None
