@@ -210,6 +210,30 @@ def test_an_engine_that_is_wrong_or_is_not_sennit_gets_no_time(bench, tmp_path, 
     assert results.read(tmp_path / "out.json").runs[-1].steps == []
 
 
+@pytest.mark.parametrize(
+    ("arguments", "title"),
+    [
+        ([], "DeepSeek-V4-Flash, 43 layers, MXFP4 experts"),
+        (["--experts=fp8"], "DeepSeek-V4-Flash, 24 layers, FP8 experts"),
+        (["--model=v4.1", "--layers=3"], "DeepSeek-V4.1-Flash, 3 layers, MXFP4 experts"),
+        (["--model=glm-5"], "GLM-5.3-Flash, 24 layers, FP8 experts"),
+    ],
+)
+def test_the_title_names_the_model(bench, arguments, title):
+    assert f"vLLM 0.36.0: one rank of eight of {title}" in bench(*arguments)[1]
+
+
+def test_v41s_linear_layers_may_differ_by_their_casts(bench):
+    assert "Sennit launched no kernel for linear" in bench("--model=v4.1", "--plugins=linear")[1]
+
+
+def test_v41_at_its_own_depth_shares_its_caches_as_the_model_does():
+    config = model.Model("mxfp4", 40, "v4.1").config()["text_config"]
+    assert config["compress_ratios"] == [0] * 2 + [2] * 18 + [1] * 20
+    assert config["kv_source_layer_ids"] == [2, 8, 14, 20]
+    assert config["index_source_layer_ids"] == [2, 8, 14, 20, 24, 28, 32, 36]
+
+
 def test_a_saved_run_is_shown_and_drawn_again(bench, tmp_path):
     pytest.importorskip("matplotlib")
     saved, plot = tmp_path / "out.json", tmp_path / "step.svg"
@@ -230,6 +254,8 @@ def test_a_saved_run_is_shown_and_drawn_again(bench, tmp_path):
         (["--plugins=gemm"], "expected 'all', or a list of mhc, linear, moe"),
         (["--plugins="], "--plugins: expected settings that are not empty"),
         (["--tokens=129"], "--tokens: expected batches of up to 128"),
+        (["--model=v4.1", "--experts=fp8"], "--experts: expected mxfp4 for v4.1, got fp8"),
+        (["--model=v4.1", "--layers=2"], "--layers: expected at least 3 for v4.1, got 2"),
         (["--from", "a", "b"], "--from: expected one file"),
         (["--from", __file__], "expected what `sennit bench engine --json` writes"),
     ],

@@ -109,8 +109,9 @@ def register(subparsers: Any) -> None:
 
 
 def _add_engine_arguments(group: Any) -> None:
-    group.add_argument("--experts", choices=("mxfp4", "fp8"), default="mxfp4", help="default: %(default)s")
-    group.add_argument("--layers", type=_count, metavar="N", help="default: 43, or 24 with FP8 experts")
+    group.add_argument("--model", choices=("v4", "v4.1", "glm-5"), default="v4", help="default: %(default)s")
+    group.add_argument("--experts", choices=("mxfp4", "fp8"), help="default: mxfp4, or fp8 for glm-5")
+    group.add_argument("--layers", type=_count, metavar="N", help="default: 43 for v4 in MXFP4, or else 24")
     group.add_argument(
         "--plugins",
         nargs="+",

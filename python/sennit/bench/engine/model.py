@@ -1,4 +1,4 @@
-"""A random DeepSeek-V4-Flash, with the shapes of one rank of eight under tensor parallelism."""
+"""A random model, whose activations stay near one."""
 
 import math
 import zlib
@@ -9,53 +9,53 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sennit.bench.engine.families import FAMILIES, RANKS, Family
+
 VOCABULARY = 16384
-LONGEST = 4096  # tokens in a sequence, and in a step
 
 _E4M3_RMS = 16.0  # clear of both the subnormals and the largest value
 _E2M1_RMS = math.sqrt(sum(value**2 for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)) / 8)
 _E8M0_BIAS = 127
+_MX_BLOCK = 32
+_HEADS = 64 // RANKS
 
 
 @dataclass(frozen=True)
 class Model:
     experts: str  # mxfp4 or fp8
     layers: int
+    name: str = "v4"
 
     def __str__(self) -> str:
-        return f"one rank of eight of DeepSeek-V4-Flash, {self.layers} layers, {self.experts.upper()} experts"
+        return (
+            f"one rank of eight of {self.family.title}, {self.layers} layers, {self.experts.upper()} experts"
+        )
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.name]
 
     def config(self) -> dict[str, Any]:
-        """What it leaves out has transformers' default, which is V4-Flash's."""
         return {
-            "architectures": ["DeepseekV4ForCausalLM"],
-            "model_type": "deepseek_v4",
             "dtype": "bfloat16",
             "vocab_size": VOCABULARY,
             "num_hidden_layers": self.layers,
             "num_nextn_predict_layers": 0,
-            "num_attention_heads": 64 // 8,
-            "o_groups": 8 // 8,
-            "compress_ratios": [0 if layer < 2 else (4, 128)[layer % 2] for layer in range(self.layers)],
-            "max_position_embeddings": 16 * LONGEST,
-            "rope_scaling": {
-                "type": "yarn",
-                "factor": 16,
-                "original_max_position_embeddings": LONGEST,
-                "beta_fast": 32,
-                "beta_slow": 1,
-            },
-            "moe_intermediate_size": 2048 // 8,
+            "num_attention_heads": _HEADS,
             "topk_method": "noaux_tc",
-            "expert_dtype": "fp4" if self.experts == "mxfp4" else "fp8",
-            "quantization_config": {
-                "quant_method": "fp8",
-                "activation_scheme": "dynamic",
-                "fmt": "e4m3",
-                "scale_fmt": "ue8m0",
-                "weight_block_size": [128, 128],
-            },
+            **self.family.config(self.layers, self.experts),
         }
+
+
+def choose(name: str, experts: str | None, layers: int | None) -> Model:
+    """From the command's options."""
+    family = FAMILIES[name]
+    experts = experts or next(iter(family.layers))
+    if experts not in family.layers:
+        raise ValueError(f"--experts: expected {' or '.join(family.layers)} for {name}, got {experts}")
+    if layers and layers < family.fewest_layers:
+        raise ValueError(f"--layers: expected at least {family.fewest_layers} for {name}, got {layers}")
+    return Model(experts, layers or family.layers[experts], name)
 
 
 def tokens(sequences: int, length: int) -> list[list[int]]:
@@ -63,17 +63,31 @@ def tokens(sequences: int, length: int) -> list[list[int]]:
     return torch.randint(2, VOCABULARY, (sequences, length), generator=generator, device="cpu").tolist()
 
 
-@torch.no_grad()
-def randomize(model: nn.Module, experts: int) -> None:
+def randomize(model: nn.Module, experts: int, width: int) -> None:
+    """`width` is an expert's, which some of vLLM's back ends pad with zeros."""
+    parameters = {name: each.data for name, each in model.named_parameters()}
+    fill({name: _unpadded(name, parameters, width) for name in parameters}, experts)
+
+
+def _unpadded(name: str, parameters: Mapping[str, Tensor], width: int) -> Tensor:
+    whole, (owner, _, leaf) = parameters[name], name.rpartition(".")
+    if not leaf.startswith(("w13_weight", "w2_weight")):
+        return whole
+    padded = parameters[f"{owner}.w13_weight"].shape[1] // 2
+    if leaf.startswith("w13"):
+        whole = whole.unflatten(1, (2, -1))  # the gate and the up
+    return whole[:, :, : whole.shape[2] * width // padded]
+
+
+def fill(parameters: Mapping[str, Tensor], experts: int) -> None:
     """Each product keeps its input's magnitude, and tokens spread over the experts.
 
     A parameter's values depend on its name alone, so every engine gets the same model.
     """
-    parameters = dict(model.named_parameters())
-    for name, parameter in parameters.items():
+    for name, target in parameters.items():
         torch.manual_seed(zlib.crc32(name.encode()))
-        if not name.endswith("attn_sink"):  # vLLM has marked the heads that it pads
-            target, values = parameter.data, _values(name, parameters, experts)
+        if not name.endswith("attn_sink") or len(target) == _HEADS:  # else vLLM has marked its padding
+            values = _values(name, parameters, experts)
             (target.view(torch.uint8) if values.dtype == torch.uint8 else target).copy_(values)
 
 
@@ -91,12 +105,14 @@ def _values(name: str, parameters: Mapping[str, Tensor], experts: int) -> Tensor
         return normal.mul_(_E4M3_RMS)
     if like.dim() > 1:
         return normal if "embed" in name else normal.div_(math.sqrt(like.shape[-1]))
-    if ".hc_" in name:
+    if ".hc_" in f".{name}":
         return normal if name.endswith("base") else normal.fill_(0.1)
     return normal.fill_("norm" in name)
 
 
 def _scales(normal: Tensor, weight: Tensor, in_e8m0: bool) -> Tensor:
     rms, per_byte = (_E2M1_RMS, 2) if weight.dtype == torch.uint8 else (_E4M3_RMS, 1)
+    if weight.dim() == 2 and per_byte == 1 and len(normal) == len(weight):
+        normal = normal[::_MX_BLOCK].repeat_interleave(_MX_BLOCK, 0)  # as vLLM loads blocks of 32x32
     exponents = (normal / 3 - math.log2(rms * math.sqrt(per_byte * weight.shape[-1]))).round()
     return (exponents + _E8M0_BIAS).to(torch.uint8) if in_e8m0 else exponents.exp2()

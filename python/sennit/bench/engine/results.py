@@ -100,10 +100,10 @@ class Results:
         return min(steps, key=lambda step: step.microseconds, default=None)
 
 
-def inaccuracy(accuracy: Accuracy, reference: Accuracy | None) -> str | None:
+def inaccuracy(accuracy: Accuracy, reference: Accuracy | None, allowance: float = 0) -> str | None:
     if reference is None:
         return "no stock engine has started, to check it against"
-    distance, most = accuracy.distance(reference), _MOST_DISTANCE * reference.noise
+    distance, most = accuracy.distance(reference), _MOST_DISTANCE * reference.noise + allowance
     if not distance <= most:
         return f"its log-probabilities are {distance:.4f} from stock's, and the most is {most:.4f}"
     return None

@@ -11,14 +11,13 @@ from pathlib import Path
 
 from sennit.bench import machine, report
 from sennit.bench.engine import results, summary
-from sennit.bench.engine.model import Model
+from sennit.bench.engine.model import Model, choose
 from sennit.bench.engine.process import EngineError, Process
 from sennit.bench.engine.results import Results, Run, Setup
 from sennit.bench.engine.vllm import MOST_BATCH, Engine
 from sennit.integrations import _plugins
 
 _BATCHES = (1, 16, 64)
-_LAYERS = {"mxfp4": 43, "fp8": 24}  # the model's own, and as many as leave two engines room in 80 GB
 
 
 def run(args: argparse.Namespace) -> int:
@@ -28,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     if not all(map(_plugins.parse, args.plugins)):
         raise ValueError("--plugins: expected settings that are not empty, since stock always runs")
     setups = [*(Setup(moe_backend=each) for each in args.moe_backend), *map(Setup, args.plugins)]
-    model, here = Model(args.experts, args.layers or _LAYERS[args.experts]), _survey(args.device)
+    model, here = choose(args.model, args.experts, args.layers), _survey(args.device)
     found = Results(f"vLLM {here.versions['vllm']}: {model}", here, list(map(Run, dict.fromkeys(setups))))
     logs = args.logs or Path(tempfile.mkdtemp(prefix="sennit-bench-"))
     logs.mkdir(parents=True, exist_ok=True)
@@ -79,7 +78,9 @@ def _measure(
             with _ending_on_failure(each, process, log):
                 each.accuracy = process.result()
                 if each.setup.plugins:  # which come after the stock engines
-                    _refuse(results.inaccuracy(each.accuracy, found.reference))
+                    casts = "linear" in _plugins.parse(each.setup.plugins)
+                    allowance = model.family.cast_allowance if casts else 0
+                    _refuse(results.inaccuracy(each.accuracy, found.reference, allowance))
         for each, process, log in engines:
             if not each.failure:
                 with _ending_on_failure(each, process, log):

@@ -13,12 +13,12 @@ import torch
 import sennit
 from sennit.bench import timer
 from sennit.bench.engine import model, trace
+from sennit.bench.engine.families import LONGEST, RANKS
 from sennit.bench.engine.model import Model
 from sennit.bench.engine.results import PREFILL, Accuracy, Setup, Step
 from sennit.integrations._plugins import SETTING
 
-_ENVIRONMENT = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that its graphs are in this process
+ENVIRONMENT = {
     "VLLM_DEEP_GEMM_WARMUP": "skip",  # which compiles for every batch size
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     # It needs no network.
@@ -30,7 +30,7 @@ _ENVIRONMENT = {
 }
 _CACHE_BYTES = 3 << 30
 _PROMPT = 32
-MOST_BATCH = model.LONGEST // _PROMPT  # so that all the prompts go in one step
+MOST_BATCH = LONGEST // _PROMPT  # so that all the prompts go in one step
 _WARM_STEPS, _TIMED_STEPS = 8, 64
 _SCORED = (24, 9)  # sequences, and tokens in each
 
@@ -44,7 +44,9 @@ def arguments(folder: Path, chosen: Model, setup: Setup, batches: Sequence[int])
         """vLLM's own weights would send every token to the same experts."""
 
         def load_weights(self, module: torch.nn.Module, model_config: Any) -> None:
-            model.randomize(module, model_config.hf_config.n_routed_experts)
+            config = model_config.hf_config
+            model.randomize(module, config.n_routed_experts, config.moe_intermediate_size)
+            _reserve_for_prefill(module)
 
     register_model_loader("dummy")(RandomLoader)
     (folder / "config.json").write_text(json.dumps(chosen.config()))
@@ -53,26 +55,49 @@ def arguments(folder: Path, chosen: Model, setup: Setup, batches: Sequence[int])
         "model": str(folder),
         "load_format": "dummy",
         "skip_tokenizer_init": True,
-        "kv_cache_dtype": "fp8",
-        "block_size": 256,
         "kv_cache_memory_bytes": _CACHE_BYTES,
         "gpu_memory_utilization": 0.1,  # vLLM wants this much free, and other engines share the card
         "enable_prefix_caching": False,
-        "max_model_len": model.LONGEST,
-        "max_num_batched_tokens": model.LONGEST,
+        "max_model_len": LONGEST,
+        "max_num_batched_tokens": LONGEST,
         "max_num_seqs": max(*batches, _SCORED[0]),
         "kernel_config": {"enable_jit_warmup": False, "moe_backend": setup.moe_backend},
         "compilation_config": graphs,
+        **chosen.family.arguments,
     }
+
+
+def _reserve_for_prefill(module: torch.nn.Module) -> None:
+    """GLM-5 sizes its workspace in the warm-up that is switched off, and vLLM then locks the size."""
+    from vllm.v1.worker.workspace import current_workspace_manager
+
+    for layer in module.modules():
+        if buffers := getattr(layer, "_flashkda_buffer_specs", None):
+            current_workspace_manager().get_simultaneous(*buffers)
+
+
+def adapt_v4_1() -> None:
+    """vLLM chooses its dense layers' kernels as on a rank of eight, and a step replays one graph.
+
+    A lone rank would get Marlin's kernels, and attention's metadata would be built by a second graph.
+    """
+    from vllm.models.deepseek_v41.nvidia import model as v4_1
+    from vllm.models.deepseek_v41.nvidia import quantization
+
+    quantization.get_tensor_model_parallel_world_size = lambda: RANKS
+    v4_1.records_decode_metadata = lambda _: False
 
 
 class Engine:
     def __init__(self, folder: Path, chosen: Model, setup: Setup, batches: Sequence[int]) -> None:
-        os.environ.update(_ENVIRONMENT | {SETTING: setup.plugins})
+        os.environ.update(ENVIRONMENT | {SETTING: setup.plugins})
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that its graphs are in this process
         # All that vLLM lacks in a PyTorch older than the one that it pins.
         vars(torch.accelerator).setdefault("empty_host_cache", lambda: None)
         from vllm import LLM
 
+        if chosen.name == "v4.1":
+            adapt_v4_1()
         self._llm, self._batches = LLM(**arguments(folder, chosen, setup, batches)), batches
 
     def warm_up(self) -> Accuracy:
