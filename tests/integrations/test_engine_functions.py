@@ -33,7 +33,10 @@ def test_pre(device, function, normed):
 def test_fused_post_pre(device, name, normed):
     case = small_case(device, norm=normed)
     function = getattr(vllm if "tilelang" in name else sglang, name)
-    check(case, "post_pre", *function(*update(case), *weights(case), **norm(case)))
+    given = case.map(torch.clone, ["residual"])
+    results = function(*update(given), *weights(case), **norm(case))
+    check(case, "post_pre", *results)
+    assert (results[0] is given.residual) == name.endswith("reuse_residual")
 
 
 @pytest.mark.parametrize("function", [vllm.mhc_post_tilelang, sglang.mhc_post])

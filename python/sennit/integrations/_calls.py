@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sennit import mhc
+from sennit.integrations import _handover
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -68,4 +69,5 @@ def usable_norm(weight: Tensor | None, like: Tensor) -> Tensor | None:
 def post_comb_y(boundary: mhc.Boundary) -> tuple[Tensor, Tensor, Tensor]:
     """The engines' order, and their [T, n, 1] for the post mix."""
     assert boundary.y is not None
+    _handover.attach(boundary)
     return boundary.post_mix.unsqueeze(-1), boundary.comb_mix, boundary.y

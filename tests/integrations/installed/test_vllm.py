@@ -77,8 +77,10 @@ def test_the_layers_are_served_from_the_checkpoints_format(load, name):
     assert_experts_are_right(config, model, name)
     assert "Sennit serves 1 MoE layer (experts)." in report
     assert re.search(r"Sennit serves \d+ linear layers \(.*gate_up_proj, down_proj\)", report)
-    assert re.search(r"leaves .*gate\) to vLLM, because they are not FP8 in blocks", report)
-    if name != "GLM-5":
+    if name == "GLM-5":
+        assert re.search(r"leaves .*gate\) to vLLM, because they are not FP8 in blocks", report)
+    else:
+        assert "Sennit serves 1 router product (gate)." in report
         assert_dense_layers_are_right(model, name)
 
 
@@ -185,6 +187,84 @@ def test_v41s_boundary_is_one_launch_on_one_stream_at_any_batch(load, tokens):
         layer(x, torch.arange(tokens), None, pre, post, comb, torch.stack([x] * streams, 1))
     assert list(launches.counts.values()) == [2]  # before attention, and before the experts
     assert not own_kernels.mock_calls  # which would have compiled them
+
+
+def test_v41s_boundary_stays_vllms_where_that_fuses_the_all_reduce():
+    from vllm.models.deepseek_v41.nvidia.ops import mhc
+
+    from sennit.integrations.vllm import _loading
+
+    config = mock.MagicMock(**{"model_config.hf_config.model_type": "deepseek_v41"})
+    with mock.patch.multiple(mhc, supports_mhc_all_reduce=lambda _: True, SM90_MHC_MAX_TOKENS=48):
+        _loading._take_small_batches(config)
+        assert mhc.SM90_MHC_MAX_TOKENS == 48
+        assert "which fuses the all-reduce" in _loading._boundary_note(config)
+
+
+def run_layers(config, model, tokens):
+    """One layer twice, with the first product for attention. Returns its inputs, and the last results."""
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.kernels.mhc.tilelang import mhc_post_tilelang
+
+    layer, case = engine.named(model, "layers.0"), CHECKPOINTS["V4"].moe_case(tokens)
+    torch.manual_seed(0)
+    for name, parameter in layer.named_parameters():
+        if name.startswith(("hc_", "ffn.gate.weight")) or name.endswith("norm.weight"):
+            parameter.data.normal_(std=0.1)
+
+    def attention(_positions, x, _scaling):
+        return layer.attn.fused_wqa_wkv(x)[0].repeat(1, checkpoint.HIDDEN)[:, : checkpoint.HIDDEN]
+
+    def route(_x, logits, *_, **__):
+        return logits[:, : checkpoint.TOP_K].sigmoid(), case.ids
+
+    x, residual = case.x, torch.stack([case.x] * 4, 1)
+    post, comb, positions = torch.rand(tokens, 4, 1), torch.rand(tokens, 4, 4), torch.arange(tokens)
+    with (
+        mock.patch.object(layer.attn, "forward", attention),
+        mock.patch.object(layer.ffn.experts.router, "_compute_routing", route),
+        mock.patch.object(fp8, "linear", wraps=fp8.linear) as linear,
+        set_forward_context(None, config, num_tokens=tokens),
+        torch.inference_mode(),
+        Launches() as launches,
+    ):
+        for _ in range(2):
+            x, updated, post, comb = layer(x, positions, positions, post, comb, residual, reuse_residual=True)
+            assert updated is residual
+        return linear.call_args.args[0], x, mhc_post_tilelang(x, residual, post, comb), launches.counts
+
+
+@pytest.mark.parametrize("name", ["V4", "V4 base"])
+def test_the_seams_spare_the_cast_and_the_sum_and_change_no_bit(load, name):
+    config, model, *_ = load(name)
+    cast, terms, fused, launches = run_layers(config, model, 6)
+    assert cast[0].dtype == torch.float8_e4m3fn
+    assert isinstance(terms, sennit.moe.Terms)
+    assert launches["sennit_moe_logits"] == 2
+
+    layer = engine.named(model, "layers.0")
+    del layer.ffn.forward, layer.hc_attn_fn._sennit_cast
+    y, summed, plain, _ = run_layers(config, model, 6)
+    assert (y.dtype, summed.dtype) == (torch.bfloat16, torch.bfloat16)
+    assert plain.isfinite().all()
+    assert torch.equal(fused, plain)
+
+
+def test_a_large_batch_gets_the_experts_own_sum_and_vllms_router(load):
+    config, model, *_ = load("V4")
+    with mock.patch.object(torch, "mm", lambda x, weight, out_dtype: x.float() @ weight.float()):
+        cast, summed, _, launches = run_layers(config, model, 200)
+    assert isinstance(cast, tuple)
+    assert isinstance(summed, torch.Tensor)
+    assert "sennit_moe_logits" not in launches
+
+
+def test_v41s_first_product_gets_the_boundarys_cast(load):
+    from sennit.integrations import _handover
+
+    layer = engine.named(load("V4.1")[1], "layers.0")
+    assert _handover.cast_for(layer.hc_attn_fn) == {"quant": "1x32", "scale_format": "ue8m0"}
+    assert not _handover.cast_for(layer.hc_ffn_fn)
 
 
 @pytest.mark.parametrize("name", ["V4", "V4 base", "V4.1"])

@@ -16,6 +16,7 @@ import torch
 import vllm.platforms
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
+from mhc.test_terms import sum_of
 from moe.cases import swiglu
 from sennit.integrations import _support
 
@@ -136,4 +137,5 @@ def run_moe(config, model, case, tokens_across_dp=None):
         set_forward_context(None, config, num_tokens=tokens, num_tokens_across_dp=tokens_across_dp),
         torch.inference_mode(),
     ):
-        return block(case.x) if "Glm" in type(block).__name__ else block(case.x, torch.zeros(tokens).int())
+        result = block(case.x) if "Glm" in type(block).__name__ else block(case.x, torch.zeros(tokens).int())
+    return sum_of(result, case.x.dtype) if isinstance(result, tuple) else result

@@ -4,12 +4,15 @@ They stand for those of `vllm.model_executor.kernels.mhc.tilelang`, where `SENNI
 Post mixes are [T, n, 1] and pre mixes [T, n]. `n_splits` and `tile_n` are ignored, as they are in vLLM.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sennit import mhc
 from sennit._runtime import calls
 from sennit.integrations._calls import naming, options, post_comb_y, usable_norm
+from sennit.integrations._handover import cast_for
 from sennit.mhc import _ops as mhc_ops
 
 __all__ = [
@@ -22,6 +25,8 @@ __all__ = [
     "mhc_pre_delayed_tilelang",
     "mhc_pre_tilelang",
 ]
+
+_UNFILLED: list[Any] = [None] * (len(mhc.Boundary._fields) - 1)  # the op allocates these
 
 
 @naming()
@@ -99,12 +104,44 @@ def mhc_fused_post_pre_tilelang(
     """Returns the new streams, then as `mhc_pre_tilelang`."""
     numbers = options(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps)
     weights = (fn, hc_scale, hc_base, usable_norm(norm_weight, residual))
-    boundary = mhc.post_pre(x, residual, post_layer_mix, comb_res_mix, *weights, **numbers)
+    boundary = mhc.post_pre(x, residual, post_layer_mix, comb_res_mix, *weights, **numbers, **cast_for(fn))
     return boundary.residual, *post_comb_y(boundary)
 
 
-# vLLM lets this one overwrite `residual`, but does not need it to.
-mhc_fused_post_pre_tilelang_reuse_residual = mhc_fused_post_pre_tilelang
+@naming()
+def mhc_fused_post_pre_tilelang_reuse_residual(
+    x: Tensor,
+    residual: Tensor,
+    post_layer_mix: Tensor,
+    comb_res_mix: Tensor,
+    fn: Tensor,
+    hc_scale: Tensor,
+    hc_base: Tensor,
+    rms_eps: float,
+    hc_pre_eps: float,
+    hc_sinkhorn_eps: float,
+    hc_post_mult_value: float,
+    sinkhorn_repeat: int,
+    n_splits: int = 1,
+    tile_n: int = 1,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """As `mhc_fused_post_pre_tilelang`, with the streams updated in place."""
+    numbers = options(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps)
+    inputs = (
+        x,
+        residual,
+        post_layer_mix,
+        comb_res_mix,
+        fn,
+        hc_scale,
+        hc_base,
+        usable_norm(norm_weight, residual),
+    )
+    out = mhc.Boundary._make([residual, *_UNFILLED])
+    boundary = mhc.post_pre(*inputs, out=out, **numbers, **cast_for(fn))
+    return boundary.residual, *post_comb_y(boundary)
 
 
 @naming(residual="hs_flat", pre_eps="hc_eps")
@@ -173,7 +210,9 @@ def mhc_fused_post_pre_delayed_tilelang(
     numbers = options(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps)
     weights = (fn, hc_scale, hc_base, usable_norm(norm_weight, residual))
     pre_mix = _first_stream(residual) if pre_mix is None else pre_mix
-    boundary = mhc.post_pre(x, residual, post_layer_mix, comb_res_mix, *weights, pre_mix=pre_mix, **numbers)
+    boundary = mhc.post_pre(
+        x, residual, post_layer_mix, comb_res_mix, *weights, pre_mix=pre_mix, **numbers, **cast_for(fn)
+    )
     mean = boundary.residual.mean(-2) if capture_aux else x.new_empty(0, x.shape[-1])
     return boundary.residual, *post_comb_y(boundary), boundary.pre_mix, mean
 

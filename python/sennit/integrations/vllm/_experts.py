@@ -81,6 +81,7 @@ class SennitMoEMethod(FusedMoEMethodBase):
         self.scale_names = f"w13_{scale}", f"w2_{scale}"
         self.first_expert = _first_expert(layer)
         self.shared_expert: Any = None  # an MLP that runs with these, in place of beside them
+        self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         self._loader.create_weights(layer, **sizes)
@@ -116,6 +117,21 @@ class SennitMoEMethod(FusedMoEMethodBase):
             shared_experts_input=shared_experts_input,
         )
 
+    def run(self, layer: Any, x: Tensor, ids: Tensor, shares: Tensor, **options: Any) -> Any:
+        gate_up_scale, down_scale = (getattr(layer, name) for name in self.scale_names)
+        weights = _support.experts_of(layer.w13_weight, gate_up_scale, layer.w2_weight, down_scale)
+        return moe.experts(
+            x,
+            weights,
+            ids,
+            shares.float(),
+            first_expert=self.first_expert,
+            swiglu_limit=self.moe.swiglu_limit,
+            shared=None if self.shared_expert is None else _weights_of(self.shared_expert),
+            batch_invariant=self._batch_invariant,
+            **options,
+        )
+
 
 def _never_asked(*_: object) -> bool:
     raise NotImplementedError("Sennit's experts are chosen by `obstacle`, and not by vLLM's oracles")
@@ -131,7 +147,6 @@ class SennitExperts(modular_kernel.FusedMoEExpertsModular):
     def __init__(self, moe_config: Any, quant_config: Any, layer: Any) -> None:
         super().__init__(moe_config, quant_config)
         self._layer = weakref.proxy(layer)  # which owns this
-        self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     @staticmethod
     def activation_format() -> Any:
@@ -153,17 +168,7 @@ class SennitExperts(modular_kernel.FusedMoEExpertsModular):
         topk_ids: Tensor,
         **_: object,
     ) -> None:
-        method = self._layer.quant_method
-        gate_up_scale, down_scale = (getattr(self._layer, name) for name in method.scale_names)
-        moe.experts(
-            *(hidden_states, _support.experts_of(w1, gate_up_scale, w2, down_scale)),
-            *(topk_ids, topk_weights.float()),
-            first_expert=method.first_expert,
-            swiglu_limit=self.moe_config.swiglu_limit,
-            shared=None if method.shared_expert is None else _weights_of(method.shared_expert),
-            out=output,
-            batch_invariant=self._batch_invariant,
-        )
+        self._layer.quant_method.run(self._layer, hidden_states, topk_ids, topk_weights, out=output)
 
 
 def _weights_of(mlp: Any) -> moe.Experts:

@@ -13,7 +13,7 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import PlatformEnum
 
 from sennit import fp8
-from sennit.integrations import _support
+from sennit.integrations import _handover, _support
 from sennit.integrations._rebinding import wrap
 from sennit.integrations.vllm import _deployment
 
@@ -44,7 +44,9 @@ class SennitKernel(LinearKernel):
         return layer.weight.data, getattr(layer, self.scale_name(layer)).data
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return fp8.linear(x, *self.tensors(layer), bias, batch_invariant=self._batch_invariant)
+        return fp8.linear(
+            _handover.input_of(x), *self.tensors(layer), bias, batch_invariant=self._batch_invariant
+        )
 
 
 class SennitBlockKernel(SennitKernel):

@@ -1,4 +1,4 @@
-"""What happens around a worker's loading of its model: the parts are registered, and then reported."""
+"""What happens around a worker's loading of its model: the parts are registered, joined and reported."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 
 from sennit.integrations import _plugins, _report, _support
 from sennit.integrations._plugins import Parts, part_obstacle
-from sennit.integrations.vllm import _deployment, _linear, _moe_layers
+from sennit.integrations.vllm import _deployment, _linear, _moe_layers, _seams
 
 
 @contextlib.contextmanager
@@ -23,6 +23,8 @@ def serving(parts: Parts, config: Any) -> Iterator[None]:
             _linear.register_v4_1()
     if "moe" in parts:
         _moe_layers.register()
+    if "mhc" in parts and _deployment.model_type(config) in _support.V4_1:
+        _take_small_batches(config)
     replaced = list(_replaced_kernels(config)) if "mhc" in parts else []
     for kernel in replaced:
         kernel.register_warmup = lambda *_, **__: None  # which the layers call, to have it compiled
@@ -31,6 +33,15 @@ def serving(parts: Parts, config: Any) -> Iterator[None]:
     finally:
         for kernel in replaced:
             del kernel.register_warmup
+
+
+def _take_small_batches(config: Any) -> None:
+    """With none left to V4.1's own kernels on Hopper, vLLM compiles none and makes no stream for them."""
+    from vllm.models.deepseek_v41.nvidia.ops import mhc
+
+    if not mhc.supports_mhc_all_reduce(config):
+        mhc.SM90_MHC_MAX_TOKENS = 0
+        mhc.ampere_mhc_max_tokens.cache_clear()
 
 
 def _replaced_kernels(config: Any) -> Iterator[Any]:
@@ -49,14 +60,17 @@ def _replaced_kernels(config: Any) -> Iterator[Any]:
         yield from (warmup.HC_PRENORM_GEMM_KERNEL, warmup.MHC_PRE_NORM_KERNEL)
 
 
-def report(parts: Parts, config: Any, model: nn.Module) -> None:
+def finish(parts: Parts, config: Any, model: nn.Module) -> None:
     with set_current_vllm_config(config):
+        _seams.join(parts, config, model)
         _plugins.report("vLLM", parts, _findings(parts, model), _boundary_note(config))
 
 
 def _findings(parts: Parts, model: nn.Module) -> Iterator[_report.Finding]:
     for name, module in model.named_modules():
-        if isinstance(module, LinearBase):
+        if _seams.serves_router(module):
+            yield _report.Finding("router product", name, part_obstacle("moe", parts))
+        elif isinstance(module, LinearBase):
             yield _report.Finding("linear layer", name, _linear_obstacle(parts, module))
         elif isinstance(module, RoutedExperts):
             reason = getattr(module, "sennit_obstacle", f"their class is {type(module).__name__}")
@@ -79,6 +93,12 @@ def _linear_obstacle(parts: Parts, layer: Any) -> str | None:
 
 def _boundary_note(config: Any) -> str | None:
     if _deployment.model_type(config) in _support.V4_1:
+        from vllm.models.deepseek_v41.nvidia.ops import mhc
+
+        if mhc.supports_mhc_all_reduce(config):
+            return (
+                "Sennit leaves V4.1's mHC boundary in small batches to vLLM, which fuses the all-reduce in."
+            )
         if current_platform.is_device_capability(90):
             return "Sennit serves V4.1's mHC boundary at every batch size, on one stream."
         return "Sennit leaves V4.1's mHC boundary to vLLM wherever that has its own kernels for this card."

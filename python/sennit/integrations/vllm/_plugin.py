@@ -38,25 +38,17 @@ def _hook(parts: Parts) -> None:
         for step in _STEPS:
             wrap(module.Worker, step, _step)
 
-    if "mhc" in parts:
-        after_import("vllm.models.deepseek_v41.nvidia.ops.mhc", _take_small_batches)
     after_import("vllm.v1.worker.gpu_worker", into_worker)
     after_import(
         "vllm.v1.worker.gpu.async_utils", lambda each: wrap(each.AsyncOutput, "get_output", _get_output)
     )
 
 
-def _take_small_batches(module: Any) -> None:
-    """With no batch left to V4.1's own kernels on Hopper, vLLM compiles none and makes no stream for them."""
-    module.SM90_MHC_MAX_TOKENS = 0
-    module.ampere_mhc_max_tokens.cache_clear()
-
-
 def _load_model(parts: Parts, load: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
     loading = importlib.import_module("sennit.integrations.vllm._loading")
     with loading.serving(parts, worker.vllm_config):
         load(worker, *args, **kwargs)
-    loading.report(parts, worker.vllm_config, worker.get_model())
+    loading.finish(parts, worker.vllm_config, worker.get_model())
 
 
 def _get_output(get: Callable[[Any], Any], output: Any) -> Any:

@@ -1,0 +1,73 @@
+"""What passes between Sennit's parts in a DeepSeek-V4 layer, where vLLM's own code lies between them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+
+from sennit import moe
+from sennit.integrations import _handover, _support
+from sennit.integrations._plugins import Parts
+from sennit.integrations.vllm import _deployment, _experts, _linear
+
+# With more tokens, the boundary would need a launch for the sum, and cuBLAS is faster for the router.
+_MOST_FOLDED = 16
+_MOST_ROUTED = 32
+
+
+def join(parts: Parts, config: Any, model: nn.Module) -> None:
+    model_type = _deployment.model_type(config)
+    for module in model.modules():
+        if "moe" in parts and serves_router(module):
+            module.forward = functools.partial(_router_logits, module.forward, module)
+        if "mhc" in parts and type(module).__name__ == "DeepseekV4DecoderLayer":
+            _hand_over_fp8(module)
+            if model_type not in _support.V4_1 and _can_fold(module.ffn):  # V4.1's layers insist on a tensor
+                module.ffn.forward = functools.partial(_terms, module.ffn.forward, module.ffn)
+
+
+def serves_router(layer: Any) -> bool:
+    return (
+        type(layer) is GateLinear
+        and layer.allow_cublas_router_gemm  # from bf16 to fp32, with no bias
+        and layer.return_bias
+        and _deployment.obstacle() is None
+    )
+
+
+def _router_logits(forward: Callable[[Tensor], Any], gate: Any, x: Tensor) -> Any:
+    if torch.compiler.is_compiling() or len(x) > _MOST_ROUTED or x.dtype != torch.bfloat16:
+        return forward(x)
+    return moe.logits(x, gate.weight.data), None
+
+
+def _hand_over_fp8(layer: Any) -> None:
+    """Under sequence parallelism a gather lies between the boundary and the product."""
+    product = layer.attn.fused_wqa_wkv
+    kernel = _linear.kernel_of(product)
+    if isinstance(kernel, _linear.SennitKernel) and not layer.use_sequence_parallel:
+        _handover.request(layer.hc_attn_fn, *kernel.tensors(product))
+
+
+def _can_fold(block: Any) -> bool:
+    """Whether the experts' sum is the block's whole result, with no collective after it."""
+    method = getattr(getattr(block.experts, "routed_experts", None), "quant_method", None)
+    return (
+        isinstance(method, _experts.SennitMoEMethod)
+        and method.shared_expert is not None
+        and (method.moe.tp_size, method.moe.ep_size) == (1, 1)
+    )
+
+
+def _terms(forward: Callable[..., Tensor], block: Any, x: Tensor, input_ids: Tensor, *rest: Any) -> Any:
+    """The model hands the result to nothing but the next boundary."""
+    if torch.compiler.is_compiling() or len(x) > _MOST_FOLDED:
+        return forward(x, input_ids, *rest)
+    layer = block.experts.routed_experts
+    shares, ids = block.experts.router.select_experts(
+        x, block.gate(x)[0], layer.quant_method.topk_indices_dtype, input_ids=input_ids
+    )
+    return layer.quant_method.run(layer, x, ids, shares, summed=False)
