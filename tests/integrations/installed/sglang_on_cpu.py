@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from fp8.cases import l2_error
+from fp8.cases import l2_error, reference_cast
 from sennit.integrations import _support
 
 MODELS = "sglang.srt.models"
@@ -88,6 +88,18 @@ def loaded(folder, rank=0, **arguments):
                 model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu")
             )
         yield model
+
+
+def project_groups(model, heads):
+    """By V4's own code, less its kernels that undo RoPE and that cast."""
+
+    def cast(x, group_size, scale_ue8m0):
+        return reference_cast(x, (1, group_size), "ue8m0" if scale_ue8m0 else "f32")
+
+    kernels = {"fused_rope_inplace": mock.Mock(), "sglang_per_token_group_quant_fp8": cast}
+    unused = dict.fromkeys(("positions", "forward_batch", "inv_rope", "wo_a_quant_freqs"))
+    with mock.patch.multiple(f"{MODELS}.deepseek_v4", **kernels):
+        return model.model.layers[0].self_attn._project_wo_a(heads, **unused)
 
 
 def moe_block(model):

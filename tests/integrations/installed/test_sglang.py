@@ -16,7 +16,7 @@ from sennit.integrations import _support
 
 from ..calls import Launches
 from . import sglang_on_cpu as engine
-from .checkpoint import BF16, CHECKPOINTS
+from .checkpoint import BF16, CHECKPOINTS, GROUPS, HEAD, HEADS
 
 engine.start()
 
@@ -76,9 +76,26 @@ def test_the_layers_are_served_from_the_checkpoints_format(load, report, name):
 
 
 def test_the_log_says_what_is_left(load, report):
-    text = report(load("V4"))
+    with mock.patch(f"{engine.MODELS}.deepseek_v4._FP8_WO_A_GEMM", False):  # its default on Hopper
+        text = report(load("V4"))
     assert "Sennit serves 5 linear layers (wqkv_a, wq_b, wo_b, gate_up_proj, down_proj)." in text
-    assert "1 linear layer (wo_a) to SGLang, because the model multiplies by their weights itself" in text
+    assert "1 linear layer (wo_a) to SGLang, because SGLang holds them in bf16, unless" in text
+
+
+@pytest.mark.parametrize("name", ["V4", "V4 base"])
+def test_the_grouped_output_projection_is_served_where_sglang_keeps_it_in_fp8(load, report, name):
+    model = load(name)
+    assert "Sennit serves 6 linear layers (wqkv_a, wq_b, wo_a, wo_b, gate_up_proj, down_proj)." in report(
+        model
+    )
+    x = activations("cpu", 5, HEADS * HEAD)
+    with Launches() as launches:
+        got = engine.project_groups(model, x.view(5, HEADS, HEAD))
+    assert launches.counts == {"sennit_fp8_linear": 1}
+    assert got.dtype == torch.bfloat16
+    for group, part in enumerate(x.chunk(GROUPS, -1)):
+        expected = CHECKPOINTS[name].product("wo_a", part, scale_format="f32").chunk(GROUPS, -1)[group]
+        assert l2_error(got[:, group], expected) < BF16
 
 
 @EACH_MODEL
@@ -190,7 +207,7 @@ def test_on_another_card_every_layer_stays_sglangs(load, report):
     with mock.patch.object(_support, "card_obstacle", return_value="it is an A100"):
         model = load("V4 base")
     text = report(model)
-    assert "Sennit serves" not in text
+    assert re.findall("Sennit serves (.*)", text) == ["the mHC boundary."]
     assert text.count("because it is an A100") == 2
     assert not any("sennit" in type(getattr(each, "quant_method", 0)).__module__ for each in model.modules())
 

@@ -46,3 +46,15 @@ def _block_product(
     x = input if input_scale is None else (input, input_scale)
     weight, weight_scale = weight.data, weight_scale.data  # subclasses would miss the op's fast path
     return fp8.linear(x, weight, weight_scale, bias, batch_invariant=is_batch_invariant_mode_enabled())
+
+
+def serve_output_projection() -> None:
+    """V4 multiplies by that layer's weight itself, a group of heads at a time."""
+    from sglang.srt.models import deepseek_v4
+
+    deepseek_v4._fp8_wo_a_einsum = _grouped_product
+
+
+def _grouped_product(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, recipe: object) -> Tensor:
+    """For that module's one call on Hopper. The scales' shapes give the recipe."""
+    return fp8.linear((x, x_scale), weight.data, scale, batch_invariant=is_batch_invariant_mode_enabled())

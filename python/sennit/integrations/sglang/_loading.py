@@ -14,11 +14,16 @@ from sennit.integrations import _plugins, _report, _support
 from sennit.integrations._plugins import Parts, part_obstacle
 from sennit.integrations.sglang import _experts, _linear
 
+_GROUPED = ".wo_a"  # V4's output projection
+_WIDENED = "SGLang holds them in bf16, unless their blocks are 128x128 and SGLANG_OPT_FP8_WO_A_GEMM=1"
 
-def choose_method(parts: Parts, theirs: Any, config: Any, layer: nn.Module) -> Any:
+
+def choose_method(parts: Parts, theirs: Any, config: Any, layer: nn.Module, name: str) -> Any:
     if type(theirs) is Fp8LinearMethod and config.is_checkpoint_fp8_serialized:
         reason = _deployment_obstacle("linear", parts) or _linear.obstacle(theirs)
         method: Any = _linear.Fp8LinearMethod
+        if name.endswith(_GROUPED) and not reason:
+            _linear.serve_output_projection()
     elif isinstance(layer, FusedMoE) and not isinstance(theirs, UnquantizedFusedMoEMethod):
         reason = _deployment_obstacle("moe", parts) or _experts.obstacle(layer, config)
         method = _experts.SennitMoEMethod
@@ -38,21 +43,20 @@ def _deployment_obstacle(part: str, parts: Parts) -> str | None:
 
 
 def report(parts: Parts, model: nn.Module) -> None:
-    _plugins.report("SGLang", parts, _findings(model), _boundary_left())
+    _plugins.report("SGLang", parts, _findings(model), _boundary())
 
 
 def _findings(model: nn.Module) -> Iterator[_report.Finding]:
     for name, module in model.named_modules():
-        reason = getattr(module, "sennit_obstacle", _report.NOT_FP8)
+        reason = getattr(module, "sennit_obstacle", _WIDENED if name.endswith(_GROUPED) else _report.NOT_FP8)
         if isinstance(module, FusedMoE):
             yield _report.Finding("MoE layer", name, reason)
         elif isinstance(module, LinearBase):
-            if reason is None and getattr(module, "keep_plain_weight_layout", False):
-                reason = "the model multiplies by their weights itself"
             yield _report.Finding("linear layer", name, reason)
 
 
-def _boundary_left() -> str | None:
+def _boundary() -> str | None:
+    """The scheduler imports the boundary's functions before it has a log, so their own line is lost."""
     if _model_type() in _support.V4_1:
         return "Sennit leaves most of V4.1's mHC boundary to SGLang, which has kernels of its own for it."
-    return None
+    return "Sennit serves the mHC boundary." if _model_type() in _support.MODEL_TYPES else None

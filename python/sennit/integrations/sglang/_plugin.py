@@ -29,7 +29,7 @@ def _loading() -> Any:
 
 
 def _get_method(parts: Parts, get: Callable[..., Any], config: Any, layer: Any, prefix: str) -> Any:
-    return _loading().choose_method(parts, get(config, layer, prefix), config, layer)
+    return _loading().choose_method(parts, get(config, layer, prefix), config, layer, prefix)
 
 
 def _load_model(parts: Parts, load: Callable[[Any], None], runner: Any) -> None:
