@@ -26,8 +26,8 @@ def run(kernel, case, **options):
 
 
 @pytest.mark.parametrize("hidden", [4096, 5120, 7168])
-def test_it_is_chosen_up_to_16_tokens(hidden):
-    for tokens, kernel in ((1, DECODE), (16, DECODE), (65, GENERAL)):
+def test_it_is_chosen_for_one_tile_of_tokens(hidden):
+    for tokens, kernel in ((1, DECODE), (8, DECODE), (33, GENERAL)):
         make_case("cuda", tokens, hidden).run()
         assert pack.last_kernel() == kernel
 
@@ -44,7 +44,7 @@ def test_both_kernels_give_the_same_bits(hidden, shifted, norm):
 
 
 def test_it_adds_up_terms_itself():
-    case = make_case("cuda", 16, 4096)
+    case = make_case("cuda", 8, 4096)
     terms = make_terms(case, 7)
     assert launches_of(lambda: case.run(x=terms)) == [DECODE]
     assert_same_bits(case.run(x=terms), run(GENERAL, case, x=terms))

@@ -173,6 +173,10 @@ def the_sum_runs_in_the_order_of_the_ids(device, e4m3):
 
 def assert_terms_are_those_of_the_sum(case, device):
     arguments, (tokens, hidden) = case.arguments(device), case.x.shape
+    boundary = make_case(device, tokens, hidden, dtype=case.x.dtype)
+    mhc_checks.assert_same_bits(
+        *(boundary.run(x=moe.experts(**arguments, summed=each)) for each in (False, True))
+    )
     is_held = (case.ids >= case.first_expert) & (case.ids < case.first_expert + len(case.layers.down.data))
     shares = torch.cat([case.shares.where(is_held, 0), torch.ones(tokens, int(case.shared is not None))], 1)
     values = poisoned((*shares.shape, hidden), torch.bfloat16, device)
@@ -180,8 +184,6 @@ def assert_terms_are_those_of_the_sum(case, device):
     terms = moe.experts(**arguments, summed=False, out=out)
     assert_same_bits(terms.shares.cpu(), shares)
     assert is_poisoned(terms.values.cpu()[shares == 0])
-    boundary = make_case(device, tokens, hidden, dtype=case.x.dtype)
-    mhc_checks.assert_same_bits(boundary.run(x=terms), boundary.run(x=moe.experts(**arguments)))
 
 
 def the_boundary_of_the_terms_is_that_of_the_sum(device, e4m3):

@@ -38,7 +38,7 @@ def _fill(panel: Axes, results: Results, place: int) -> None:
         gain = f", {stock.microseconds / step.microseconds:.2f}\N{MULTIPLICATION SIGN}" if stock else ""
         text = f"{end:.2f} ms{'' if step is stock else gain}"
         panel.annotate(text, (end, row), (4, 0), textcoords="offset points", va="center")
-    measure = "the graph's critical path" if steps[0].kind == "decode" else "the sum of its kernels"
+    measure = "the graph's critical path" if steps[0].kind == "decode" else "its kernels' time"
     panel.set_title(f"{steps[0]}: {measure}", loc="left")
     panel.set(xlim=(0, 1.22 * max(ends)), axisbelow=True)
     panel.invert_yaxis()

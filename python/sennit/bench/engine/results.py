@@ -51,9 +51,9 @@ def _distance(first: Sequence[float], second: Sequence[float]) -> float:
 class Step:
     kind: Literal["decode", "prefill"]
     tokens: int
-    microseconds: float  # of a decode step's graph, or the sum of a prefill's kernels
+    microseconds: float  # of a decode step's graph, or for which a prefill keeps the GPU busy
     launches: int
-    kernels: dict[str, float]  # microseconds by name: in decoding, those on the critical path
+    kernels: dict[str, float]  # microseconds on the critical path, by name
 
     def __str__(self) -> str:
         return f"decode, batch {self.tokens}" if self.kind == "decode" else f"prefill of {self.tokens}"

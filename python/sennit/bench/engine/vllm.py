@@ -115,7 +115,8 @@ class Engine:
             kernels = self._graph_kernels(batch)
             steps.append(Step("decode", batch, time, len(kernels), trace.critical_path(kernels)))
         kernels = trace.record(self._prefill)
-        spent = trace.durations(kernels)
+        spent = trace.critical_path(kernels)
+        spent.pop(trace.IDLE, None)  # which is the host's time
         sennit.check()
         return [*steps, Step("prefill", PREFILL, sum(spent.values()), len(kernels), spent)]
 

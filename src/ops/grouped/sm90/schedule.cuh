@@ -46,20 +46,22 @@ struct Job : Tile {
   int group;  // in its layer
   int first_step;
   bool is_alone;  // whether no other tile reads its weights
-  int stages;     // 0 for a part that has nothing to do
+  int stages;     // 0 if there is nothing to do
 };
 
 // For a whole warp. The second layer comes first, and tiles are numbered across before down, so that blocks
 // which run together share their rows and their weights.
 //
 // The narrow kernel splits along K a last wave that would leave half of the blocks idle. That is the only
-// wave where few experts are live.
+// wave where few experts are live. Where a tile of the second layer takes as long as two others, its block
+// sits out the second wave.
 class Schedule {
  public:
   SENNIT_DEVICE Schedule(const Product& p, const Shared& shared) : p_(p), shared_(shared) {
     const uint32_t first_layer = gpu::uniform(shared.first_tiles[p.groups]);
     second_layer_ = (gpu::uniform(shared.first_tiles[p.groups + 1]) - first_layer) * p.layers[1].across.value;
-    const uint32_t tiles = second_layer_ + first_layer * p.layers[0].across.value;
+    uint32_t tiles = second_layer_ + first_layer * p.layers[0].across.value;
+    if (!kWide && tiles > gridDim.x) tiles += rests();
     const uint32_t last_wave = !kWide && p.split_rows > 0 ? tiles - divide(tiles, p.blocks) * gridDim.x : 0;
     parts_ = last_wave > 0 ? min(divide_small(min(gridDim.x, kMostParts), last_wave), kMostPartsOfTile) : 1;
     whole_ = parts_ > 1 ? tiles - last_wave : tiles;
@@ -72,7 +74,10 @@ class Schedule {
 
   SENNIT_DEVICE Job at(uint32_t index) const {
     const uint32_t own = index < whole_ ? 0 : divide_small(index - whole_, parts_);
-    Job job = whole(min(index, whole_) + own);
+    const uint32_t place = min(index, whole_) + own;
+    const uint32_t skipped = place >= gridDim.x ? rests() : 0;
+    if (place - gridDim.x < skipped) return {};
+    Job job = whole(place - skipped);
     if (index < whole_) return job;
     job.first_part = own * parts_;
     job.part = index - whole_ - job.first_part;
@@ -81,6 +86,10 @@ class Schedule {
   }
 
  private:
+  SENNIT_DEVICE uint32_t rests() const {
+    return !kWide && p_.second_is_slow != 0 ? min(second_layer_, gridDim.x) : 0;
+  }
+
   SENNIT_DEVICE int stage_steps(const Job& job) const { return is_mxfp4(p_.layers[job.layer]) ? 2 : 1; }
 
   SENNIT_DEVICE Job whole(uint32_t index) const {

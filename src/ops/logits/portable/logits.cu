@@ -14,7 +14,6 @@ static_assert(kMostLines == Operand::kLines);
 
 constexpr int kWarps = kThreads / gpu::kLanes;
 constexpr int kStep = Operand::kParts * kRun;
-constexpr int kAtOnce = 4;  // steps
 
 // A tile's rows of one operand.
 struct Lines {
@@ -34,18 +33,41 @@ struct Lines {
       gpu::prefetch_line(first + i);
   }
 
-  // With zeros past its ends.
+  // With zeros past its ends. Pieces from kPieces on are known to lie there.
+  template <int kPieces>
   SENNIT_DEVICE Operand load(uint32_t left) const {
     Operand operand{};
     SENNIT_UNROLL
-    for (int i = 0; i < Operand::kPieces; ++i) {
+    for (int i = 0; i < kPieces; ++i) {
       const uint32_t line = Operand::line(i);
       const uint32_t column = left + Operand::part(i) * kRun;
-      if (line < count && column < hidden) operand.pieces[i] = gpu::load(first + (line * hidden + column));
+      if (line < count && column < hidden)
+        operand.pieces[i] = gpu::load(first + (line * hidden + column), gpu::evict_normal());
     }
     return operand;
   }
 };
+
+// A warp has runs of eight steps. Registers hold a whole run, or half of one if the tile needs every piece.
+template <int kPieces>
+SENNIT_DEVICE Tile multiply(const Lines& x, const Lines& weight, uint32_t warp) {
+  constexpr int kSteps = 8;
+  constexpr int kAtOnce = kSteps / kPieces;
+  Tile sums{};
+  SENNIT_NO_UNROLL
+  for (uint32_t step = 0;; step += kAtOnce) {
+    const uint32_t left = ((step / kSteps * kWarps + warp) * kSteps + step % kSteps) * kStep;
+    if (left >= x.hidden) return sums;
+    Operand tokens[kAtOnce];
+    Operand experts[kAtOnce];
+    // Backwards, so that the compiler cannot start on the first before it has asked for all.
+    SENNIT_UNROLL
+    for (int i = kAtOnce - 1; i >= 0; --i)
+      experts[i] = weight.load<kPieces>(left + i * kStep), tokens[i] = x.load<kPieces>(left + i * kStep);
+    SENNIT_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) gpu::multiply_add<gpu::bf16>(sums, tokens[i], experts[i]);
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     moe_portable_logits(const __grid_constant__ Arguments a) {
@@ -59,17 +81,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   weight.prefetch();
   gpu::pdl_sync_if_supported();
 
-  Tile sums{};
-  SENNIT_NO_UNROLL
-  for (uint32_t left = warp * kAtOnce * kStep; left < x.hidden; left += kWarps * kAtOnce * kStep) {
-    Operand tokens[kAtOnce];
-    Operand experts[kAtOnce];
-    SENNIT_UNROLL
-    for (int i = 0; i < kAtOnce; ++i)
-      experts[i] = weight.load(left + i * kStep), tokens[i] = x.load(left + i * kStep);
-    SENNIT_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) gpu::multiply_add<gpu::bf16>(sums, tokens[i], experts[i]);
-  }
+  const bool is_small = Operand::kLinesOfFirstPiece < kMostLines &&
+                        max(a.tile_tokens, a.tile_experts) <= Operand::kLinesOfFirstPiece;
+  const Tile sums = is_small ? multiply<1>(x, weight, warp) : multiply<Operand::kPieces>(x, weight, warp);
   SENNIT_UNROLL
   for (int i = 0; i < Tile::kValues; ++i) warp_sums[warp][Tile::row(i)][Tile::column(i)] = sums.values[i];
   __syncthreads();

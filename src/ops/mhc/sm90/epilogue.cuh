@@ -120,12 +120,7 @@ class Epilogue {
     }
     if (is_in_place()) {
       weights_ready(shared_).sync();
-      SENNIT_NO_UNROLL
-      for (int held = warp_; held < plan_.cached_slices; held += kEpilogueWarps) {
-        SENNIT_UNROLL
-        for (int j = 0; j < kStreams; ++j) rows[j] = cached(held, j);
-        store();
-      }
+      to += (slice - warp_) * kSliceWidth;  // `collapse_row` stores those
     }
     SENNIT_NO_UNROLL
     for (; is_uncached(slice); slice += kEpilogueWarps) {
@@ -162,9 +157,16 @@ class Epilogue {
         squares[i % 2] = fmaf(gpu::bf16_at(u, i), gpu::bf16_at(u, i), squares[i % 2]);
     };
     int slice = warp_;
+    gpu::bf16* held = static_cast<gpu::bf16*>(p_.new_residual) + first_of_rows();
     SENNIT_NO_UNROLL
     for (; slice < plan_.cached_slices; slice += kEpilogueWarps) {
-      const Words u = collapse([&](int j) { return cached(slice, j); });
+      Words rows[kStreams];
+      SENNIT_UNROLL
+      for (int j = 0; j < kStreams; ++j) rows[j] = cached(slice, j);
+      SENNIT_UNROLL
+      for (int j = 0; j < kStreams && is_in_place(); ++j)
+        gpu::store(held + (j * p_.hidden + column(slice)), rows[j]);
+      const Words u = collapse([&](int j) { return rows[j]; });
       cached(slice, kStreams) = u;
       add_squares(u);
     }

@@ -29,15 +29,28 @@ grouped::sm90::Layer layer_of(device::Device& gpu, const ProductCall& call, cons
   return grouped::sm90::gated_layer(gpu, x, weights.gate_up, {groups, 2 * weights.width, p.hidden});
 }
 
+// While the weights' bytes decide, as a shared expert's in FP8 do beside MXFP4.
+bool has_larger_shared_tiles(const ProductCall& call) {
+  const ExpertsParams& p = call.params;
+  const auto bits_a_weight = [&](const Weights& weights) {
+    const bool is_down = call.layer == Layers::kDown;
+    return (is_down ? weights.width : p.hidden) *
+           ((is_down ? weights.down : weights.gate_up).is_mxfp4() ? 4 : 8);
+  };
+  return p.has_shared != 0 && bits_a_weight(p.shared) >= 2 * bits_a_weight(p.routed);
+}
+
 Arguments arguments(device::Device& gpu, int blocks, const ProductCall& call) {
   const ExpertsParams& p = call.params;
   const bool is_down = call.layer == Layers::kDown;
+  const bool streams = p.tokens <= kMostTokensStreamed;
   return {.product = {.layers = {layer_of(gpu, call, p.routed, p.experts),
                                  layer_of(gpu, call, p.shared, p.has_shared)},
                       .groups = p.experts,
                       .blocks = grouped::sm90::divisor(blocks),
                       .early_stages = is_down ? 4U : 2U,  // more would hold up the sort
-                      .streams_weights = p.tokens <= kMostTokensStreamed ? 1 : 0,
+                      .streams_weights = streams ? 1 : 0,
+                      .second_is_slow = streams && has_larger_shared_tiles(call) ? 1 : 0,
                       .split_rows = p.batch_invariant != 0 ? 0 : p.split_rows(),
                       .partials = p.partials,
                       .tickets = p.tickets + (is_down ? kTickets / 2 : 0)},
