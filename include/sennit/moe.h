@@ -23,8 +23,8 @@
 extern "C" {
 #endif
 
-/* A router's product, for decoding: out = x . transpose(weight), summed in fp32. A token's bits depend on no
- * other token. On a GPU x and weight are aligned to 16 bytes. */
+/* A router's product, for decoding: out = x . transpose(weight), summed in fp32 in an order that depends on
+ * the sizes. On a GPU x and weight are aligned to 16 bytes. */
 typedef struct sennit_moe_logits_args {
   size_t struct_size;
   void* stream; /* see sennit_cpu_stream */

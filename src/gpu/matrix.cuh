@@ -27,11 +27,9 @@ struct Operand {
 
   // Which part of which line this lane's piece is.
 #ifdef SENNIT_MATRIX_MMA
-  static constexpr int kLinesOfFirstPiece = 8;
   SENNIT_DEVICE static int line(int piece) { return lane() / 4 + 8 * piece; }
   SENNIT_DEVICE static int part(int /*piece*/) { return lane() % 4; }
 #else
-  static constexpr int kLinesOfFirstPiece = kLines;
   SENNIT_DEVICE static int line(int /*piece*/) { return lane() % 16; }
   SENNIT_DEVICE static int part(int piece) { return lane() / 16 * kPieces + piece; }
 #endif

@@ -157,6 +157,11 @@ SENNIT_DEVICE void load_run(void* shared, const void* global, uint32_t bytes, ui
                            &barrier);
 }
 
+// Likewise, into L2.
+SENNIT_DEVICE void prefetch_run(const void* global, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 // Between a thread's stores to shared memory and TMA's reading them.
 SENNIT_DEVICE void fence_for_tma() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 

@@ -10,7 +10,7 @@ import torch
 import sennit
 
 from . import abi
-from .cases import TUNED, each_tier, make_case
+from .cases import TUNED, each_form, each_tier, make_case
 from .checks import assert_same_bits
 from .gpu import capture, cu, editing_argument, has_hopper_kernels, made_by, need_hopper_kernels
 
@@ -60,14 +60,18 @@ def test_work_that_never_comes_is_an_error_and_no_hang(tokens, hidden):
     sennit.check("cuda")
 
 
-def test_sums_that_never_come_to_the_decode_kernel_are_an_error_and_no_hang():
+@each_form
+def test_sums_that_never_come_to_the_decode_kernel_are_an_error_and_no_hang(shifted):
+    """With `pre_mix` given, y waits for none."""
     need_hopper_kernels()
-    case = make_case("cuda", 1, TUNED)
+    case = make_case("cuda", 1, TUNED, shifted=shifted)
+    right = case.run()
     graph, replayed, state = capture_with_state(case)
     write(state, c_uint64(EPOCH_LENGTH - 1))  # so that the first block to arrive has a tag of its own
     graph.replay()
     torch.cuda.synchronize()
-    assert replayed.y[0].isnan().all()
+    assert replayed.comb_mix.isnan().all()
+    assert torch.equal(replayed.y, right.y) if shifted else replayed.y.isnan().all()
     with pytest.raises(RuntimeError, match="a wait ran out"):
         case.run()
 

@@ -216,20 +216,21 @@ def router_inputs(device, tokens, experts, hidden):
 
 
 def logits_are_as_exact_as_fp32(device, e4m3):
-    for sizes in ((1, 256, 4096), (1, 1, 8), (19, 37, 2088), (3, 384, 520)):
+    for sizes in ((1, 256, 4096), (1, 1, 8), (19, 37, 2088), (3, 384, 520), (16, 256, 5120), (70, 260, 264)):
         x, weight = router_inputs(device, *sizes)
         got, exact = moe.logits(x, weight), x.double() @ weight.double().T
         assert got.dtype == torch.float32
         assert (got - exact).abs().max() <= 4e-6 * x.shape[1] ** 0.5
 
 
-def a_tokens_logits_depend_on_no_other(device, e4m3):
-    x, weight = router_inputs(device, 35, 24, 2560)
-    x[34, -1] = torch.nan
-    whole = moe.logits(x, weight)
-    assert whole[34].isnan().all()
-    for part in (slice(0, 1), slice(3, 10), slice(17, 34)):
-        assert_same_bits(moe.logits(x[part], weight), whole[part])
+def a_nan_reaches_its_own_tokens_logits_alone(device, e4m3):
+    for tokens in (2, 5, 35):
+        x, weight = router_inputs(device, tokens, 24, 2560)
+        clean = moe.logits(x, weight)
+        x[-1, -1] = torch.nan
+        spoilt = moe.logits(x, weight)
+        assert spoilt[-1].isnan().all()
+        assert_same_bits(spoilt[:-1], clean[:-1])
 
 
 def route_on(device, logits, bias=None, ids=None, **options):
@@ -308,7 +309,7 @@ OF_EXPERTS = (
     the_boundary_of_the_terms_is_that_of_the_sum,
     a_nan_reaches_its_own_token_alone,
 )
-OF_LOGITS = (logits_are_as_exact_as_fp32, a_tokens_logits_depend_on_no_other)
+OF_LOGITS = (logits_are_as_exact_as_fp32, a_nan_reaches_its_own_tokens_logits_alone)
 OF_ROUTE = (
     each_scoring,
     scores_keep_their_precision_at_both_ends,

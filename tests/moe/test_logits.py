@@ -21,7 +21,7 @@ def test_leading_dimensions_strides_and_outputs(device):
     x, weight = checks.router_inputs(device, 12, 40, 72)
     expected = moe.logits(x, weight)
     assert_same_bits(moe.logits(x.view(3, 4, 72), weight.T.contiguous().T), expected.view(3, 4, 40))
-    assert_same_bits(moe.logits(x[5], weight), expected[5])
+    assert_same_bits(moe.logits(x[5], weight), moe.logits(x[5:6], weight)[0])
     shifted = torch.cat([x.flatten()[:1], x.flatten()])[1:].view_as(x)
     out = poisoned((12, 80), torch.float32, device)[:, ::2]
     assert moe.logits(shifted, weight, out=out) is out

@@ -52,7 +52,7 @@ class Terms(NamedTuple):
 
 
 def logits(x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """A router's product, `x @ weight.T` in fp32, for decoding. A token gets the same bits in any batch.
+    """A router's product, `x @ weight.T` in fp32, for decoding.
 
     Args:
         x: [..., H] in bf16, with H a multiple of 8.

@@ -12,7 +12,7 @@ using Call = GpuCall<LogitsParams>;
 // A block takes as long as its SM needs to load its lines. So tiles shrink for as long as each keeps an SM.
 void launch(const pack::LoadedKernel& kernel, const Call& call) {
   const LogitsParams& p = call.params;
-  Arguments a{p, std::min(p.tokens, kMostLines), std::min(p.experts, kMostLines), 0};
+  Arguments a{p, std::min(p.tokens, kMostLines), std::min(p.experts, kMostLines), 0, 0};
   const auto blocks = [&] {
     return int64_t{ceil_div(p.tokens, a.tile_tokens)} * ceil_div(p.experts, a.tile_experts);
   };
@@ -21,6 +21,7 @@ void launch(const pack::LoadedKernel& kernel, const Call& call) {
     longer = ceil_div(longer, 2);
   }
   a.tiles_across = ceil_div(p.experts, a.tile_experts);
+  while (std::max(a.tile_tokens, a.tile_experts) << (a.fold + 1) <= kMostLines) ++a.fold;
   call.gpu.launch(launch_of(kernel, call.stream, &a, blocks(), /*pdl=*/true));
 }
 

@@ -20,12 +20,12 @@ struct LogitsParams {
   int32_t experts;
 };
 
-// The tile changes no bit.
 struct Arguments {
   LogitsParams call;
   int32_t tile_tokens;
   int32_t tile_experts;
   int32_t tiles_across;
+  int32_t fold;  // both sides of a tile fit 2^fold times into kMostLines
 };
 
 }  // namespace sennit::logits

@@ -15,13 +15,16 @@ static_assert(kMostLines == Operand::kLines);
 constexpr int kWarps = kThreads / gpu::kLanes;
 constexpr int kStep = Operand::kParts * kRun;
 
-// A tile's rows of one operand.
-struct Lines {
+constexpr int kAtOnce = 4;  // steps
+
+// A tile's rows of one operand. Each takes 2^`fold` lines of a product, with neighbouring columns. So a small
+// tile still fills the product, whose sums of like lines are the ones that count.
+struct Rows {
   const uint16_t* first;
   uint32_t count;
   uint32_t hidden;
 
-  SENNIT_DEVICE Lines(const uint16_t* matrix, int rows, int columns, int first_row, int tile_rows)
+  SENNIT_DEVICE Rows(const uint16_t* matrix, int rows, int columns, int first_row, int tile_rows)
       : first(matrix + int64_t{first_row} * columns),
         count(min(tile_rows, rows - first_row)),
         hidden(columns) {}
@@ -33,40 +36,34 @@ struct Lines {
       gpu::prefetch_line(first + i);
   }
 
-  // With zeros past its ends. Pieces from kPieces on are known to lie there.
-  template <int kPieces>
-  SENNIT_DEVICE Operand load(uint32_t left) const {
+  // With zeros past its ends.
+  SENNIT_DEVICE Operand load(uint32_t left, uint32_t fold) const {
     Operand operand{};
     SENNIT_UNROLL
-    for (int i = 0; i < kPieces; ++i) {
-      const uint32_t line = Operand::line(i);
-      const uint32_t column = left + Operand::part(i) * kRun;
-      if (line < count && column < hidden)
-        operand.pieces[i] = gpu::load(first + (line * hidden + column), gpu::evict_normal());
+    for (int i = 0; i < Operand::kPieces; ++i) {
+      const uint32_t row = Operand::line(i) >> fold;
+      const uint32_t column = left + (Operand::line(i) - (row << fold)) * kStep + Operand::part(i) * kRun;
+      if (row < count && column < hidden) operand.pieces[i] = gpu::load(first + (row * hidden + column));
     }
     return operand;
   }
 };
 
-// A warp has runs of eight steps. Registers hold a whole run, or half of one if the tile needs every piece.
-template <int kPieces>
-SENNIT_DEVICE Tile multiply(const Lines& x, const Lines& weight, uint32_t warp) {
-  constexpr int kSteps = 8;
-  constexpr int kAtOnce = kSteps / kPieces;
+template <int kSteps>
+SENNIT_DEVICE Tile multiply(const Rows& x, const Rows& weight, uint32_t fold) {
+  const uint32_t apart = kWarps * kStep << fold;
   Tile sums{};
   SENNIT_NO_UNROLL
-  for (uint32_t step = 0;; step += kAtOnce) {
-    const uint32_t left = ((step / kSteps * kWarps + warp) * kSteps + step % kSteps) * kStep;
-    if (left >= x.hidden) return sums;
-    Operand tokens[kAtOnce];
-    Operand experts[kAtOnce];
-    // Backwards, so that the compiler cannot start on the first before it has asked for all.
+  for (uint32_t left = threadIdx.x / gpu::kLanes * kStep << fold; left < x.hidden; left += kSteps * apart) {
+    Operand tokens[kSteps];
+    Operand experts[kSteps];
     SENNIT_UNROLL
-    for (int i = kAtOnce - 1; i >= 0; --i)
-      experts[i] = weight.load<kPieces>(left + i * kStep), tokens[i] = x.load<kPieces>(left + i * kStep);
+    for (int i = 0; i < kSteps; ++i)
+      experts[i] = weight.load(left + i * apart, fold), tokens[i] = x.load(left + i * apart, fold);
     SENNIT_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) gpu::multiply_add<gpu::bf16>(sums, tokens[i], experts[i]);
+    for (int i = 0; i < kSteps; ++i) gpu::multiply_add<gpu::bf16>(sums, tokens[i], experts[i]);
   }
+  return sums;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -75,26 +72,31 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const LogitsParams& p = a.call;
   const int first_token = static_cast<int>(blockIdx.x / a.tiles_across) * a.tile_tokens;
   const int first_expert = static_cast<int>(blockIdx.x % a.tiles_across) * a.tile_experts;
-  const Lines x(p.x, p.tokens, p.hidden, first_token, a.tile_tokens);
-  const Lines weight(p.weight, p.experts, p.hidden, first_expert, a.tile_experts);
-  const uint32_t warp = threadIdx.x / gpu::kLanes;
-  weight.prefetch();
+  const Rows x(p.x, p.tokens, p.hidden, first_token, a.tile_tokens);
+  const Rows weight(p.weight, p.experts, p.hidden, first_expert, a.tile_experts);
+  if (first_token == 0) weight.prefetch();
   gpu::pdl_sync_if_supported();
 
-  const bool is_small = Operand::kLinesOfFirstPiece < kMostLines &&
-                        max(a.tile_tokens, a.tile_experts) <= Operand::kLinesOfFirstPiece;
-  const Tile sums = is_small ? multiply<1>(x, weight, warp) : multiply<Operand::kPieces>(x, weight, warp);
+  const bool is_one_step = x.hidden <= kWarps * kStep << a.fold;
+  const Tile sums = is_one_step ? multiply<1>(x, weight, a.fold) : multiply<kAtOnce>(x, weight, a.fold);
   SENNIT_UNROLL
-  for (int i = 0; i < Tile::kValues; ++i) warp_sums[warp][Tile::row(i)][Tile::column(i)] = sums.values[i];
+  for (int i = 0; i < Tile::kValues; ++i)
+    warp_sums[threadIdx.x / gpu::kLanes][Tile::row(i)][Tile::column(i)] = sums.values[i];
   __syncthreads();
+  if (threadIdx.x >= kMostLines * kMostLines) return;
 
+  // Neighbouring threads have the lines of one expert.
   const uint32_t token = threadIdx.x / kMostLines;
-  const uint32_t expert = threadIdx.x % kMostLines;
-  if (token >= x.count || expert >= weight.count) return;
+  const uint32_t line = threadIdx.x % kMostLines;
+  const uint32_t expert = line >> a.fold;
+  const uint32_t part = line - (expert << a.fold);
   float sum = 0;
   SENNIT_UNROLL
-  for (const auto& own : warp_sums) sum += own[token][expert];
-  p.out[(int64_t{first_token} + token) * p.experts + first_expert + expert] = sum;
+  for (const auto& own : warp_sums) sum += own[((token << a.fold) + part) % kMostLines][line];
+  SENNIT_NO_UNROLL
+  for (int apart = 1; apart < 1 << a.fold; apart *= 2) sum += gpu::from_lane_xor(sum, apart);
+  if (token < x.count && expert < weight.count && part == 0)
+    p.out[(int64_t{first_token} + token) * p.experts + first_expert + expert] = sum;
 }
 
 }  // namespace sennit::logits

@@ -3,7 +3,8 @@
 // At this size the time is one chain of trips to memory, and an SM takes as long to load a whole slice of fn
 // as that needs to come from DRAM. So a work unit is just one band of a slice, for one tile. It has a block
 // to itself, which needs no pipeline, sends its sums and ends. Each token has a block too, for
-// boundary.cuh's Sinkhorn warp and epilogue. Those write y while Sinkhorn's iterations run.
+// boundary.cuh's Sinkhorn warp and epilogue. Those write y while Sinkhorn's iterations run, and with
+// pre_mix given before any sum has come.
 //
 // Why it cannot hang: a work unit waits for nothing, and blocks start in the order of their numbers, so every
 // unit has started before any token's block does. One free SM is enough.
@@ -24,9 +25,13 @@ SENNIT_DEVICE void project_band(const Arguments& a, Shared& shared) {
                  static_cast<uint32_t>(slice * kSliceWidth + own_column())};
   const bool leads = blockIdx.x == 0;
   const bool sends = threadIdx.x < kLanes;
-  // Until the previous kernel has ended, it may still be writing any of these.
-  gpu::prefetch_line(Weights<1>::find(p, band * kBandRows + own_row(), gpu::lane() % kStreams, own.column));
-  gpu::prefetch_line(input_row(p, own.token, gpu::lane() % kStreams) + own.column);
+  // Until the previous kernel has ended, it may still be writing fn. Prefetching by lines would hold up the
+  // loads where that has ended already.
+  if (tile == 0 && threadIdx.x >= kDecodeThreads - kLanes) {
+    const int row = band * kBandRows + gpu::lane() / kStreams;
+    gpu::prefetch_run(Weights<1>::find(p, row, gpu::lane() % kStreams, slice * kSliceWidth),
+                      kSliceWidth * sizeof(float));
+  }
   gpu::pdl_wait();
 
   Epoch epoch(a, leads, sends);
@@ -46,7 +51,7 @@ SENNIT_DEVICE void project_band(const Arguments& a, Shared& shared) {
   __syncthreads();
   if (!sends) return;
   epoch.learn();
-  send_band(p, shared.warp_sums, tile, slice, band, epoch.tag());
+  send_band(a, shared.warp_sums, tile, slice, band, epoch.tag());
   if (leads) epoch.prepare_next();
 }
 
@@ -61,10 +66,12 @@ SENNIT_DEVICE void finish_token(const Arguments& a, Shared& shared) {
                            mix_row(p, first_token(), kStreams)};
     SENNIT_UNROLL
     for (const void* each : small) gpu::prefetch_line(each);
+    if (gpu::lane() < kStreams)
+      gpu::prefetch_run(input_row(p, first_token(), gpu::lane()), p.hidden * sizeof(gpu::bf16));
     return;
   }
   gpu::pdl_sync();
-  if (warp == kSinkhornWarp) return run_sinkhorn_warp(a, shared);
+  if (warp == kSinkhornWarp) return run_sinkhorn_warp(a, shared, p.pre_mix != nullptr && !p.is_in_place());
   SummedInput input{.p = p};
   Epilogue<Source::kMix, /*kRowsFit=*/true>(a, shared, warp - (warp > kSinkhornWarp)).run(input);
 }

@@ -2,7 +2,7 @@
 //
 // They travel in packets that carry the launch's tag, so there is no flag and no fence. A token's packets
 // lie in its own row of y, which its block overwrites only once it has read them all. So they need no
-// workspace, and never reach DRAM.
+// workspace, and never reach DRAM. The decode kernel's few lie in the workspace, so that y need not wait.
 #pragma once
 
 #include "gpu/numbers.cuh"
@@ -16,21 +16,18 @@ struct alignas(16) Packet {
   uint64_t tag;
 };
 
-// A slice's are the products in pairs, and then the squares twice, which fills the last sector.
 inline constexpr int kSquaresPacket = kOutputs / 2;
-inline constexpr int kPackets = kSquaresPacket + 2;
+static_assert(sizeof(Packet) == kPacketBytes);
 static_assert(kPackets * sizeof(Packet) <= kSliceWidth, "they must fit in an FP8 row too");
 
-SENNIT_DEVICE uint32_t packet_pitch(const Params& p) {
-  return (p.y != nullptr ? 2U : 1U) * p.hidden / sizeof(Packet);
-}
+SENNIT_DEVICE uint32_t packet_pitch(const Arguments& a) { return a.packet_pitch / sizeof(Packet); }
 
-SENNIT_DEVICE Packet* packets_of(const Params& p, uint32_t token) {
-  return static_cast<Packet*>(p.y != nullptr ? p.y : p.y_fp8) + uint64_t{token} * packet_pitch(p);
+SENNIT_DEVICE Packet* packets_of(const Arguments& a, uint32_t token) {
+  return static_cast<Packet*>(a.packets) + uint64_t{token} * packet_pitch(a);
 }
 
 // Each half of the warp takes every other token. A lane adds up a packet's sums over the warps, in order.
-SENNIT_DEVICE void send_sums(const Params& p, const Sums (&warp_sums)[kConsumerWarps], uint32_t tile,
+SENNIT_DEVICE void send_sums(const Arguments& a, const Sums (&warp_sums)[kConsumerWarps], uint32_t tile,
                              int slice, uint64_t tag) {
   constexpr int kRounds = kTileTokens / 2;
   const uint32_t half = gpu::lane() / 16;
@@ -50,16 +47,16 @@ SENNIT_DEVICE void send_sums(const Params& p, const Sums (&warp_sums)[kConsumerW
     if (squares) sum.x = sum.y = half == 0 ? sum.x : sum.y;
   }
   const uint32_t token = tile * kTileTokens + half;
-  Packet* to = packets_of(p, token) + (slice * kPackets + packet);
+  Packet* to = packets_of(a, token) + (slice * kPackets + packet);
   SENNIT_UNROLL
   for (int round = 0; round < kRounds; ++round) {
-    if (packet < kPackets && token + 2 * round < p.tokens)
-      gpu::store_whole(to[2 * round * packet_pitch(p)], Packet{sums[round], tag});
+    if (packet < kPackets && token + 2 * round < a.call.tokens)
+      gpu::store_whole(to[2 * round * packet_pitch(a)], Packet{sums[round], tag});
   }
 }
 
 // The same sums, of one band that lies first in `warp_sums`. Four lanes share a token.
-SENNIT_DEVICE void send_band(const Params& p, const Sums (&warp_sums)[kConsumerWarps], uint32_t tile,
+SENNIT_DEVICE void send_band(const Arguments& a, const Sums (&warp_sums)[kConsumerWarps], uint32_t tile,
                              int slice, int band, uint64_t tag) {
   constexpr int kPairs = kBandRows / 2;
   const int row = gpu::lane() / kPairs;
@@ -75,8 +72,8 @@ SENNIT_DEVICE void send_band(const Params& p, const Sums (&warp_sums)[kConsumerW
     squares += warp_sums[warp].squares[row];
   }
   const uint32_t token = tile * kTileTokens + row;
-  if (token >= p.tokens) return;
-  Packet* to = packets_of(p, token) + (slice * kPackets + pair);
+  if (token >= a.call.tokens) return;
+  Packet* to = packets_of(a, token) + (slice * kPackets + pair);
   gpu::store_whole(to[band * kPairs], Packet{sum, tag});
   if (band == 0 && kSquaresPacket + pair < kPackets)
     gpu::store_whole(to[kSquaresPacket], Packet{{squares, squares}, tag});
@@ -107,7 +104,7 @@ class Receiver {
   // Lane i gets entry i of fn . flat(R), and the lanes after those the sum of flat(R)^2. Two sets of lanes
   // each add up every other slice, in order.
   SENNIT_DEVICE float receive(uint32_t token) {
-    Packet* packets = packets_of(a_.call, token);
+    Packet* packets = packets_of(a_, token);
     wait_.restart();
     if (a_.call.tokens > kEagerTokens * gridDim.x) await_quietly(packets);
     float2 sums{};

@@ -21,13 +21,16 @@ TensorMap map_tiles(device::Device& gpu, const Params& p, const void* data, int 
 }
 
 Arguments without_maps(const BoundaryCall& call, void* state, const Plan& plan) {
+  const Params& p = call.params;
   return {.residual = {},
           .x = {},
-          .call = call.params,
+          .call = p,
           .state = static_cast<State*>(state),
           .timeout_flag = call.gpu.timeout_flag(),
           .timeout_ns = call.placement.timeout_ns,
-          .plan = plan};
+          .plan = plan,
+          .packets = p.y != nullptr ? p.y : p.y_fp8,
+          .packet_pitch = static_cast<uint32_t>(p.hidden * (p.y != nullptr ? 2 : 1))};
 }
 
 void launch(const pack::LoadedKernel& kernel, const BoundaryCall& call, const Arguments& arguments) {
@@ -54,7 +57,10 @@ void launch_boundary(int stages, const pack::LoadedKernel& kernel, const Boundar
 
 void launch_decode(const pack::LoadedKernel& kernel, const BoundaryCall& call) {
   const std::shared_ptr<void> state = call.barrier_state();
-  launch(kernel, call, without_maps(call, state.get(), decode_plan(call.params)));
+  Arguments arguments = without_maps(call, state.get(), decode_plan(call.params));
+  arguments.packets = call.placement.workspace;
+  arguments.packet_pitch = static_cast<uint32_t>(decode_workspace_size(1, call.params.hidden));
+  launch(kernel, call, arguments);
 }
 
 void launch_post(const pack::LoadedKernel& kernel, const BoundaryCall& call) {

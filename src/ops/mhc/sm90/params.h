@@ -33,6 +33,10 @@ struct alignas(16) Sums {
   float squares[kTileTokens];
 };
 
+// How a slice's sums travel: the products in pairs, and then the squares twice, which fills the last sector.
+inline constexpr int kPackets = kOutputs / 2 + 2;
+inline constexpr int kPacketBytes = 16;
+
 // The library's barrier state, as this kernel uses it.
 struct State {
   static constexpr uint32_t kEpochLength = 1U << 12U;
@@ -116,6 +120,8 @@ struct Arguments {
   uint32_t* timeout_flag;
   uint64_t timeout_ns;
   Plan plan;
+  void* packets;          // where each token's sums meet: see exchange.cuh
+  uint32_t packet_pitch;  // in bytes
 
   [[nodiscard]] SENNIT_INLINE uint32_t tiles() const { return ceil_div<uint32_t>(call.tokens, kTileTokens); }
   [[nodiscard]] SENNIT_INLINE uint32_t work_units() const { return plan.groups * plan.slices; }

@@ -60,6 +60,11 @@ int decode_blocks(int64_t tokens, int64_t hidden) {
   return static_cast<int>(ceil_div<int64_t>(tokens, kTileTokens) * kBands * (hidden / kSliceWidth) + tokens);
 }
 
+size_t decode_workspace_size(int64_t tokens, int64_t hidden) {
+  const int64_t slices = hidden <= kMaxDecodeHidden ? hidden / kSliceWidth : 0;
+  return std::min<int64_t>(tokens, kMaxDecodeTokens) * slices * kPackets * kPacketBytes;
+}
+
 Plan decode_plan(const Params& p) {
   const int slices = p.hidden / kSliceWidth;
   const int blocks = decode_blocks(p.tokens, p.hidden);

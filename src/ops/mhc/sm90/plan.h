@@ -17,5 +17,6 @@ Plan plan(const Params& p, const Room& room);
 // It has a block for each work unit and each token, whatever the SM count.
 Plan decode_plan(const Params& p);
 int decode_blocks(int64_t tokens, int64_t hidden);
+size_t decode_workspace_size(int64_t tokens, int64_t hidden);
 
 }  // namespace sennit::mhc::sm90

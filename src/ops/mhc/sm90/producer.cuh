@@ -66,7 +66,7 @@ class Producer {
       sums_ready(shared_).sync();
       if (head_start != 0 && (--head_start == 0 || !more))
         gpu::barrier_arrive(shared_.barriers.head_start_over);
-      if (claimed) send_sums(a_.call, shared_.warp_sums, tile, unit.slice, epoch_.tag());
+      if (claimed) send_sums(a_, shared_.warp_sums, tile, unit.slice, epoch_.tag());
       gpu::pdl_trigger();  // whose prefetches no longer delay this one's first loads
       if (tile >= kTilesPerBeat && tile % kTilesPerBeat < groups) gpu::draw_ticket(a_.state->heartbeat);
     }

@@ -46,8 +46,9 @@ class CombMixes {
   int count_ = 0;
 };
 
-// Gives the epilogue each token's weights, and then the token for the slot that it leaves.
-SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared) {
+// Gives the epilogue each token's weights, and then the token for the slot that it leaves. `y_first` says
+// that they are the call's pre_mix, and that the epilogue may have them before the sums have come.
+SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared, bool y_first = false) {
   const Params& p = a.call;
   const int lane = gpu::lane();
   TokenQueue queue(a.plan);
@@ -64,6 +65,11 @@ SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared) {
     const uint32_t token = queue.oldest;
     const int64_t at = int64_t{token} * kStreams + lane % kStreams;
     const float given = p.pre_mix != nullptr ? p.pre_mix[at] : 0;
+    const auto hand_over = [&](float weight) {
+      if (lane < kStreams) shared.mailbox.weights[lane] = weight;
+      weights_ready(shared).arrive();
+    };
+    if (y_first) hand_over(given);
     float sum = receiver.receive(token);
     const bool draws = queue.draws(a);
     const uint32_t ticket = draws ? epoch.draw_token() : 0;
@@ -74,9 +80,7 @@ SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared) {
     const float own_logit = logit(sum, inverse, scale, base);
     const float gate = sigmoid(own_logit);
     if (turn != 0) token_ready(shared).wait(last_handover);  // the epilogue has read the last weights
-    if (lane < kStreams)
-      shared.mailbox.weights[lane] = p.pre_mix != nullptr && valid ? given : gate + p.pre_eps;
-    weights_ready(shared).arrive();
+    if (!y_first) hand_over(p.pre_mix != nullptr && valid ? given : gate + p.pre_eps);
     if (lane < kStreams && p.new_pre_mix != nullptr) p.new_pre_mix[at] = gate + p.pre_eps;
     if (p.new_comb_mix != nullptr) {
       if (lane / kStreams == 1) p.new_post_mix[at] = gate * p.post_scale;
