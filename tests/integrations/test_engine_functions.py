@@ -30,13 +30,16 @@ def test_pre(device, function, normed):
     "name",
     ["mhc_fused_post_pre_tilelang", "mhc_fused_post_pre_tilelang_reuse_residual", "mhc_fused_post_pre"],
 )
-def test_fused_post_pre(device, name, normed):
-    case = small_case(device, norm=normed)
+@pytest.mark.parametrize("tokens", [32, 33])
+def test_fused_post_pre(device, name, normed, tokens):
+    case = small_case(device, tokens, norm=normed)
     function = getattr(vllm if "tilelang" in name else sglang, name)
     given = case.map(torch.clone, ["residual"])
     results = function(*update(given), *weights(case), **norm(case))
     check(case, "post_pre", *results)
-    assert (results[0] is given.residual) == name.endswith("reuse_residual")
+    in_place = name.endswith("reuse_residual") and tokens > 32
+    assert (results[0] is given.residual) == in_place
+    assert in_place or torch.equal(given.residual, case.residual)
 
 
 @pytest.mark.parametrize("function", [vllm.mhc_post_tilelang, sglang.mhc_post])

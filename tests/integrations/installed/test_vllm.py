@@ -230,7 +230,8 @@ def run_layers(config, model, tokens):
     ):
         for _ in range(2):
             x, updated, post, comb = layer(x, positions, positions, post, comb, residual, reuse_residual=True)
-            assert updated is residual
+            assert (updated is residual) == (tokens > 32)
+            residual = updated
         return linear.call_args.args[0], x, mhc_post_tilelang(x, residual, post, comb), launches.counts
 
 

@@ -4,6 +4,7 @@ They stand for those of `vllm.model_executor.kernels.mhc.tilelang`, where `SENNI
 Post mixes are [T, n, 1] and pre mixes [T, n]. `n_splits` and `tile_n` are ignored, as they are in vLLM.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ __all__ = [
 ]
 
 _UNFILLED: list[Any] = [None] * (len(mhc.Boundary._fields) - 1)  # the op allocates these
+_MOST_NOT_IN_PLACE = 32  # tokens, as in vLLM
 
 
 @naming()
@@ -127,7 +129,7 @@ def mhc_fused_post_pre_tilelang_reuse_residual(
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """As `mhc_fused_post_pre_tilelang`, with the streams updated in place."""
+    """As `mhc_fused_post_pre_tilelang`, but above 32 tokens the streams are updated in place."""
     numbers = options(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps)
     inputs = (
         x,
@@ -139,7 +141,8 @@ def mhc_fused_post_pre_tilelang_reuse_residual(
         hc_base,
         usable_norm(norm_weight, residual),
     )
-    out = mhc.Boundary._make([residual, *_UNFILLED])
+    tokens = math.prod(calls.expect_tensor("residual", residual).shape[:-2])
+    out = mhc.Boundary._make([residual, *_UNFILLED]) if tokens > _MOST_NOT_IN_PLACE else None
     boundary = mhc.post_pre(*inputs, out=out, **numbers, **cast_for(fn))
     return boundary.residual, *post_comb_y(boundary)
 
