@@ -71,7 +71,7 @@ SENNIT_API sennit_status sennit_moe_route(const sennit_moe_route_args* args);
  *
  * h, and an x that is not FP8, are cast to the device's e4m3 as sennit_fp8_quantize would cast them. The
  * groups are of 32 where the routed weight that follows is e4m3 with a scale for each 32 of K, and else of
- * 128. The scales are powers of two if that weight's are e8m0.
+ * 128. By default the scales are powers of two if that weight's are e8m0.
  *
  * A weight [E, N, K] has strides [any, at least a row, 1], and its scales any that are not negative. It is:
  *
@@ -114,6 +114,9 @@ typedef struct sennit_moe_experts_args {
    * one for a shared expert. A slot whose id is not held has a share of 0, and its values are not written. */
   const DLTensor* term_values; /* [T, slots, H] bf16 */
   const DLTensor* term_shares; /* [T, slots] fp32 */
+
+  /* Optional, for both casts: fp32, or e8m0 for scales that are powers of two. */
+  const DLDataType* scale_format;
 } sennit_moe_experts_args;
 
 SENNIT_API sennit_status sennit_moe_experts(const sennit_moe_experts_args* args);

@@ -185,6 +185,7 @@ class EveryCall(torch.nn.Module):
         out = x.new_empty(x.shape[0], FEATURES)
         return (
             fp8.linear(x, *held),
+            fp8.linear(x, *held, scale_format="ue8m0"),
             fp8.linear(x, *held, self.bias, out_dtype=torch.float32, batch_invariant=True),
             fp8.linear((block["a"], block["scale_a"]), *held, out=out),
         )
@@ -199,6 +200,7 @@ class EveryCall(torch.nn.Module):
             *(router, moe.logits(x.bfloat16(), self.router, out=blank(router))),
             *(ids, shares, *given),
             moe.experts(x, self.routed, ids, shares),
+            moe.experts(x, self.routed, ids, shares, scale_format="f32"),
             moe.experts(pair, self.routed, ids, shares, first_expert=1, **options, out=blank(x)),
         )
 

@@ -56,6 +56,33 @@ def test_x_is_cast_as_quantize_casts_it(device, block, scale_type, batched):
         assert layer.run(pair).dtype == torch.bfloat16
 
 
+@each_weight_block
+@each_scale_type
+@pytest.mark.parametrize("scale_format", ["f32", "ue8m0"])
+def test_scale_format_decides_the_cast_and_leaves_a_pair_alone(device, block, scale_type, scale_format):
+    for tokens in (3, 70):  # Hopper casts a few inside the product
+        x, layer = random_layer(device, (tokens, 1024), 136, block, scale_type)
+        pair = fp8.quantize(x, layer.x_block, scale_format=scale_format)
+        expected = layer.run(pair)
+        assert_same_bits(layer.run(x, scale_format=scale_format), expected, layer)
+        assert_same_bits(layer.run(x, scale_format=scale_format, out=torch.empty_like(expected)), expected)
+        assert_same_bits(layer.run(pair, scale_format="ue8m0"), expected)
+
+
+@pytest.mark.parametrize("wrong", ["e8m0", 2, []])
+def test_a_wrong_scale_format_is_named(wrong):
+    x, layer = random_layer("cpu", (3, 128), 8, (128, 128), torch.float32)
+    with raises(ValueError, f"scale_format: expected 'f32', 'ue8m0' or None, got {wrong!r}"):
+        layer.run(x, scale_format=wrong)
+
+
+def test_the_op_refuses_a_number_that_names_no_scale_format():
+    x, layer = random_layer("cpu", (3, 128), 8, (128, 128), torch.float32)
+    for code in (-1, 3):
+        with pytest.raises((ValueError, RuntimeError), match="scale_format: expected 0 for the weights'"):
+            torch.ops.sennit.sennit_fp8_linear(x, None, layer.weight, layer.scale, None, None, False, code)
+
+
 @pytest.mark.parametrize(
     ("quant", "block", "scale_type"), [("1x128", (128, 128), torch.float32), ("1x32", (32, 32), E8M0)]
 )

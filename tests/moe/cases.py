@@ -110,6 +110,7 @@ class Case:
     swiglu_limit: float | None = None
     shared: Layers | None = None
     e4m3: torch.dtype = E4M3
+    scale_format: str | None = None
 
     def replace(self, **fields):
         return dataclasses.replace(self, **fields)
@@ -145,6 +146,7 @@ class Case:
             "shared": self.shared and self.shared.prepare(device),
             "first_expert": self.first_expert,
             "swiglu_limit": self.swiglu_limit,
+            "scale_format": self.scale_format,
         }
 
     def run(self, device="cpu", **changes):
@@ -154,7 +156,8 @@ class Case:
         """With `casts`, each product's input is rounded by a plain cast to FP8."""
 
         def rounded(x, weight):
-            block, scale_format = weight.format.cast
+            block, own_format = weight.format.cast
+            scale_format = self.scale_format or own_format
             return (
                 dequantize(*reference_cast(x, block, scale_format, self.e4m3), block) if casts else x.double()
             )

@@ -150,6 +150,18 @@ def a_pair_gives_the_bits_of_its_wide_x(device, e4m3):
         assert_same_bits(case.run(device, x=pair), case.run(device), name)
 
 
+def scale_format_decides_both_casts(device, e4m3):
+    for name in ("128x128-fp32", "32x32-fp32", "128x128-e8m0", "mxfp4"):
+        block, own = FORMATS[name].cast
+        other = "f32" if own == "ue8m0" else "ue8m0"
+        case = random_case(name, 5, e4m3=e4m3, shared=random_layers(name, 1, 160, 32, 1, e4m3))
+        assert_same_bits(case.run(device, scale_format=own), case.run(device), name)
+        case = case.replace(scale_format=other)
+        assert_is_right(case, device)
+        pair = fp8.quantize(case.x.to(device), block, scale_format=other, dtype=e4m3)
+        assert_same_bits(case.run(device, x=pair), case.run(device), name)
+
+
 def a_token_has_the_same_bits_in_any_batch(device, e4m3):
     case = random_case("mxfp4", 70, 2, 288, 64, 3, torch.float32, e4m3)
     whole = case.run(device, batch_invariant=True)
@@ -301,6 +313,7 @@ OF_EXPERTS = (
     more_ids_than_a_block_sorts_at_once,
     a_shared_expert_of_another_width_and_format,
     a_pair_gives_the_bits_of_its_wide_x,
+    scale_format_decides_both_casts,
     a_token_has_the_same_bits_in_any_batch,
     the_sum_runs_in_the_order_of_the_ids,
     the_boundary_of_the_terms_is_that_of_the_sum,

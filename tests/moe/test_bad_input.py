@@ -92,6 +92,7 @@ def test_sizes_that_no_kernel_takes(device, name, hidden, width, message):
         ("swiglu_limit", lambda _: 0, ValueError, "swiglu_limit: expected more than 0, got 0"),
         ("swiglu_limit", lambda _: torch.nan, ValueError, "swiglu_limit: expected more than 0, got nan"),
         ("swiglu_limit", lambda _: "10", TypeError, "swiglu_limit: expected a number, got str"),
+        ("scale_format", lambda _: "e8m0", ValueError, "scale_format: expected 'f32', 'ue8m0' or None"),
         ("batch_invariant", lambda _: 1, TypeError, "batch_invariant: expected True or False, got int"),
         ("out_dtype", lambda _: E4M3, TypeError, "out_dtype: expected torch.bfloat16 or"),
     ],

@@ -83,6 +83,14 @@ inline const int32_t* flag(bool is_set) {
   return &kValues.at(is_set ? 1 : 0);
 }
 
+// A layer's `scale_format`. It is a number, because AOTInductor's generated code cannot name e8m0.
+inline const DLDataType* scale_format_of(int64_t code) {
+  static constexpr std::array<const DLDataType*, 3> kFormats{nullptr, &kFloat32, &kE8m0};
+  if (code >= 0 && code < std::ssize(kFormats)) return kFormats.at(code);
+  fail(SENNIT_INVALID_VALUE, "scale_format: expected 0 for the weights', 1 for f32 or 2 for ue8m0, got {}",
+       code);
+}
+
 // A layer's result has the type of its x, unless that comes cast.
 inline DLDataType layer_type(const DLTensor& x, const DLTensor* x_scale) {
   return x_scale != nullptr || x.dtype.bits == 8 ? kBFloat16 : x.dtype;

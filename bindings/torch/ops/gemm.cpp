@@ -71,6 +71,7 @@ struct GemmList final : GemmCall<fp8::ScaledMmListArgs> {
 struct Linear final : Call, fp8::LinearArgs {
   ScalarType out_dtype;
   bool is_invariant = false;
+  int64_t format_code = 0;
 
   void make_outputs(Outputs& outputs) override {
     outputs.make(out, {out_dtype.value_or(layer_type(*x, x_scale)),
@@ -80,6 +81,7 @@ struct Linear final : Call, fp8::LinearArgs {
   void prepare(Context& context) override {
     stream = context.stream();
     batch_invariant = flag(is_invariant);
+    scale_format = scale_format_of(format_code);
     context.attach_workspace(*this, fp8::workspace_size(*this));
   }
 
@@ -131,6 +133,7 @@ SENNIT_DECLARES void declare_gemm() {
   layer.input("bias", layer.call.bias, Form::kElements).optional();
   layer.selector("out_dtype", layer.call.out_dtype);
   layer.input("batch_invariant", layer.call.is_invariant);
+  layer.input("scale_format", layer.call.format_code);
   layer.output("out", layer.call.out);
 
   Declare<Grouped> groups("sennit_fp8_grouped_mm");

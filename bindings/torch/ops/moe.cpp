@@ -37,6 +37,7 @@ struct Route final : Call, moe::RouteArgs {
 struct Experts final : Call, moe::ExpertsArgs {
   ScalarType out_dtype;
   bool is_invariant = false;
+  int64_t format_code = 0;
   bool gives_terms = false;
 
   void make_outputs(Outputs& outputs) override {
@@ -54,6 +55,7 @@ struct Experts final : Call, moe::ExpertsArgs {
   void prepare(Context& context) override {
     stream = context.stream();
     batch_invariant = flag(is_invariant);
+    scale_format = scale_format_of(format_code);
     context.attach_workspace(*this, moe::workspace_size(*this));
   }
 
@@ -78,6 +80,7 @@ void declare_experts(const char* name, bool gives_terms) {
   op.input("first_expert", op.call.first_expert);
   op.input("swiglu_limit", op.call.swiglu_limit).optional();
   op.input("batch_invariant", op.call.is_invariant);
+  op.input("scale_format", op.call.format_code);
   if (gives_terms) {
     op.output("term_values", op.call.term_values);
     op.output("term_shares", op.call.term_shares, Form::kElements);

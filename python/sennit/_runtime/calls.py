@@ -104,3 +104,12 @@ def _wrong_argument(op: Op, arguments: Sequence[object], names: Mapping[str, str
         if isinstance(value, int) and value.bit_length() > 63:
             return ValueError(f"{name}: expected a smaller number, got {value}")
     return None
+
+
+def scale_format_code(scale_format: object) -> int:
+    """As a layer's op takes it. None, which is 0 there, is left to the caller: it is the common case."""
+    if scale_format == "ue8m0":
+        return 2
+    if scale_format == "f32":
+        return 1
+    raise ValueError(f"scale_format: expected 'f32', 'ue8m0' or None, got {scale_format!r}")

@@ -35,6 +35,7 @@ def linear(
     scale: Tensor,
     bias: Tensor | None = None,
     *,
+    scale_format: ScaleFormat | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     batch_invariant: bool = False,
@@ -42,7 +43,7 @@ def linear(
     """`F.linear` on a checkpoint's FP8 weight and its scales.
 
     `x` is cast as `quantize` would cast it: in groups as long as the weight's blocks are along K, or by rows
-    where it has none. Its scales are powers of two if the weight's are e8m0.
+    where it has none.
 
     Args:
         x: [..., K] in bf16, fp16 or fp32; or a pair `(q, scale)` from `quantize` or a boundary.
@@ -50,18 +51,21 @@ def linear(
         scale: fp32 or e8m0: one value, [N, 1], [N/128, K/128], [N/32, K/32] or [N, K/32], rounded up. A
             batch has G in front.
         bias: [N], or [G, N], in bf16, fp16 or fp32.
+        scale_format: of the cast of `x`, as for `quantize`. By default "ue8m0" if `scale` is e8m0, and else
+            "f32". A pair is taken as it is.
         out_dtype: bf16, fp16 or fp32. By default the type of `x`, or bf16 for a pair.
         out: the tensor to fill, which may not overlap another argument.
         batch_invariant: as for `scaled_mm`.
     """
     calls.expect_dtype("out_dtype", out_dtype, fp8_types.WIDE)
     calls.expect_flag("batch_invariant", batch_invariant)
+    cast = 0 if scale_format is None else calls.scale_format_code(scale_format)
     inputs = (*calls.values_and_scale(x), weight, scale, bias)
     if out is None:
-        result: Tensor = _ops.LINEAR((*inputs, out_dtype, batch_invariant))
+        result: Tensor = _ops.LINEAR((*inputs, out_dtype, batch_invariant, cast))
         return result
     calls.expect_tensor("out", out, out_dtype)
-    _ops.LINEAR.out((*inputs, batch_invariant, out))
+    _ops.LINEAR.out((*inputs, batch_invariant, cast, out))
     return out
 
 

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sennit import mhc
+from sennit import fp8, mhc
 
 _REQUEST, _PAIR = "_sennit_cast", "_sennit_fp8"
 
 
-def request(fn: Tensor, weight: Tensor, scale: Tensor) -> None:
-    """Has that boundary cast `y` as `fp8.linear` would for this weight, if it has such a cast."""
-    group, is_e8m0 = weight.shape[-1] / scale.shape[-1], scale.dtype == torch.float8_e8m0fnu
-    if group == 128 or (group == 32 and is_e8m0):
-        setattr(fn, _REQUEST, {"quant": f"1x{group:.0f}", "scale_format": "ue8m0" if is_e8m0 else "f32"})
+def request(fn: Tensor, weight: Tensor, scale: Tensor, scale_format: fp8.ScaleFormat | None) -> None:
+    """Has that boundary cast `y` as `fp8.linear` would with these arguments, if it has such a cast."""
+    group = weight.shape[-1] / scale.shape[-1]
+    scale_format = scale_format or ("ue8m0" if scale.dtype == torch.float8_e8m0fnu else "f32")
+    if group == 128 or (group == 32 and scale_format == "ue8m0"):
+        setattr(fn, _REQUEST, {"quant": f"1x{group:.0f}", "scale_format": scale_format})
 
 
 def cast_for(fn: Tensor) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sennit import moe, pack
+from sennit import fp8, moe, pack
 from sennit.moe import _weights
 
 V4_1 = ("deepseek_v41", "deepseek_v41_text")
@@ -71,6 +71,11 @@ def experts_obstacle(hidden: int, width: int, top_k: int, block: Sequence[int] |
     if top_k > _MOST_CHOICES:
         return f"a token takes {top_k} of them, and the most is {_MOST_CHOICES}"
     return block_obstacle(block, width)
+
+
+def scale_format(scale_fmt: object) -> fp8.ScaleFormat | None:
+    """For the activations, from that field of a checkpoint's `quantization_config`."""
+    return "ue8m0" if scale_fmt == "ue8m0" else None
 
 
 def experts_of(gate_up: Tensor, gate_up_scale: Tensor, down: Tensor, down_scale: Tensor) -> moe.Experts:

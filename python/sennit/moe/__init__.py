@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sennit._runtime import calls, fp8_types
 from sennit._runtime.ops import DECLARED
+from sennit.fp8 import ScaleFormat
 from sennit.moe import _weights
 
 __all__ = ["Experts", "Scoring", "Terms", "experts", "logits", "prepare", "route"]
@@ -122,7 +123,7 @@ def prepare(gate_up: Tensor, gate_up_scale: Tensor, down: Tensor, down_scale: Te
     # A call with no tokens makes the checks.
     x = down.new_empty((0, *held[2].shape[1:2]), dtype=torch.float32)
     routing = x.new_empty((0, 0), dtype=torch.int32), x.new_empty((0, 0))
-    _EXPERTS((x, None, *routing, *held, *_NO_SHARED, 0, None, False, None), names={"x": "down"})
+    _EXPERTS((x, None, *routing, *held, *_NO_SHARED, 0, None, False, 0, None), names={"x": "down"})
     return Experts(held)
 
 
@@ -136,6 +137,7 @@ def experts(
     first_expert: int = ...,
     swiglu_limit: float | None = ...,
     shared: Experts | None = ...,
+    scale_format: ScaleFormat | None = ...,
     summed: Literal[True] = ...,
     out_dtype: torch.dtype | None = ...,
     out: Tensor | None = ...,
@@ -153,6 +155,7 @@ def experts(
     first_expert: int = ...,
     swiglu_limit: float | None = ...,
     shared: Experts | None = ...,
+    scale_format: ScaleFormat | None = ...,
     summed: Literal[False],
     out_dtype: None = ...,
     out: Terms | None = ...,
@@ -169,6 +172,7 @@ def experts(
     first_expert: int = 0,
     swiglu_limit: float | None = None,
     shared: Experts | None = None,
+    scale_format: ScaleFormat | None = None,
     summed: bool = True,
     out_dtype: torch.dtype | None = None,
     out: Tensor | Terms | None = None,
@@ -187,6 +191,8 @@ def experts(
         first_expert: the id of the first of `weights`.
         swiglu_limit: above 0. By default nothing is clamped.
         shared: one more expert, of any width and format, which every token gets with a share of 1.
+        scale_format: of both casts, as for `fp8.quantize`. By default "ue8m0" where the routed weight that
+            follows has e8m0 scales, and else "f32". A pair is taken as it is.
         summed: False returns the sum's `Terms`, for the next boundary to add up. It takes no `out_dtype`.
         out_dtype: bf16, fp16 or fp32. By default the type of `x`, or bf16 for a pair.
         out: the tensor or the `Terms` to fill, which may not overlap another argument.
@@ -196,7 +202,17 @@ def experts(
     calls.expect_flag("summed", summed)
     calls.expect_flag("batch_invariant", batch_invariant)
     held = (*_held("weights", weights), *(_NO_SHARED if shared is None else _held("shared", shared)))
-    inputs = (*calls.values_and_scale(x), ids, shares, *held, first_expert, swiglu_limit, batch_invariant)
+    cast = 0 if scale_format is None else calls.scale_format_code(scale_format)
+    inputs = (
+        *calls.values_and_scale(x),
+        ids,
+        shares,
+        *held,
+        first_expert,
+        swiglu_limit,
+        batch_invariant,
+        cast,
+    )
     if not summed:
         if out_dtype is not None:
             raise ValueError("out_dtype: expected None, because summed is False")

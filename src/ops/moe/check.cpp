@@ -1,5 +1,7 @@
 #include "ops/moe/check.h"
 
+#include <optional>
+
 #include "ops/common/fp8.h"
 #include "ops/gemm/operands.h"
 #include "ops/linear/shapes.h"
@@ -132,6 +134,8 @@ class Checker {
     p_.limit = args_.swiglu_limit != nullptr ? *args_.swiglu_limit : INFINITY;
     if (!(p_.limit > 0)) fail(SENNIT_INVALID_VALUE, "swiglu_limit: expected more than 0, got {}", p_.limit);
     p_.batch_invariant = gemm::kBatchInvariance.checked(args_.batch_invariant);
+    if (args_.scale_format != nullptr)
+      scale_format_ = expect_type("scale_format", *args_.scale_format, gemm::kScaleTypes);
   }
 
   void check_out() {
@@ -179,7 +183,7 @@ class Checker {
     cast.q_type = fp8::own_e4m3(footprint_.device());
     cast.scale_type = Type::kFloat32;
     cast.block = is_fine ? quantize::Block::k1x32 : quantize::Block::k1x128;
-    cast.power_of_two = weight.format.type == Type::kE8m0 ? 1 : 0;
+    cast.power_of_two = scale_format_.value_or(weight.format.type) == Type::kE8m0 ? 1 : 0;
     operand = {.data = cast.q,
                .line_stride = columns,
                .group_stride = 0,
@@ -196,6 +200,7 @@ class Checker {
   Argument ids_;
   Footprint footprint_;
   Type x_type_;
+  std::optional<Type> scale_format_;
   ExpertsParams p_{};
 };
 

@@ -68,6 +68,11 @@ TEST_F(MoeExperts, ASmallWorkspaceIsRefused) {
   expect_refused("workspace_bytes: expected at least");
 }
 
+TEST_F(MoeExperts, AScaleFormatThatIsNoTypeOfScaleIsRefused) {
+  args_.scale_format = &kBFloat16;
+  expect_refused("scale_format: expected float32 or float8_e8m0fnu, got bfloat16");
+}
+
 TEST_F(MoeExperts, APartOfASharedExpertIsRefused) {
   args_.shared_down = args_.down;
   expect_refused("shared_gate_up: required");

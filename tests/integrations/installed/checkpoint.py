@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from fp8.cases import activations, reference_cast
-from fp8.layers import E8M0, dequantize
+from fp8.layers import dequantize
 from moe.cases import FORMATS, Case, Layers, Weight, random_weight, seeded
 
 HIDDEN, EXPERTS, TOP_K, LIMIT, RANK, HEADS, GROUPS, HEAD = 512, 4, 2, 1.5, 256, 16, 2, 512
@@ -68,6 +68,7 @@ class Checkpoint:
     dense: str
     experts: str
     width: int = 256
+    scale_fmt: str | None = "ue8m0"
 
     @property
     def is_glm(self):
@@ -80,8 +81,8 @@ class Checkpoint:
             "activation_scheme": "dynamic",
             "weight_block_size": dense.block,
         }
-        if dense.scale_type == E8M0:
-            quantization["scale_fmt"] = "ue8m0"
+        if self.scale_fmt:
+            quantization["scale_fmt"] = self.scale_fmt
         own = {"moe_intermediate_size": self.width, "quantization_config": quantization}
         if not self.is_glm:
             own["expert_dtype"] = "fp4" if self.experts == "mxfp4" else "fp8"
@@ -130,13 +131,24 @@ class Checkpoint:
         shares = torch.rand(tokens, TOP_K, generator=seeded(1)) + 0.1
         x = activations("cpu", tokens, HIDDEN, torch.float32, seed=tokens).div(4).bfloat16()
         routed, shared = self._mlps(EXPERTS, self.experts, seed), self._mlps(1, self.dense, seed + 3)
-        return Case(x, _joined(*routed), ids, shares, swiglu_limit=LIMIT, shared=_joined(*shared))
+        return Case(
+            x,
+            _joined(*routed),
+            ids,
+            shares,
+            swiglu_limit=LIMIT,
+            shared=_joined(*shared),
+            scale_format=self.scale_fmt,
+        )
 
     def product(self, name, x, seed=0, scale_format=None):
         """In float64, from a plain cast of x."""
         block, own_format = FORMATS[self.dense].cast
         weight = torch.cat([each.values() for each in self.linear(name, seed).values()])
-        return dequantize(*reference_cast(x, block, scale_format or own_format), block) @ weight.T
+        return (
+            dequantize(*reference_cast(x, block, scale_format or self.scale_fmt or own_format), block)
+            @ weight.T
+        )
 
 
 def _joined(gate, up, down):
@@ -149,5 +161,5 @@ CHECKPOINTS = {
     "V4": Checkpoint(_V4, "128x128-e8m0", "mxfp4"),
     "V4 base": Checkpoint(_V4, "128x128-fp32", "128x128-fp32"),
     "V4.1": Checkpoint(_V4_1, "32x32-e8m0", "mxfp4", width=576),  # 288 on each of two ranks
-    "GLM-5": Checkpoint(_GLM, "128x128-fp32", "128x128-fp32"),
+    "GLM-5": Checkpoint(_GLM, "128x128-fp32", "128x128-fp32", scale_fmt=None),
 }

@@ -1,6 +1,7 @@
 """SGLang builds its own models, and loads them from disk, with `SENNIT_PLUGINS=all`."""
 
 import contextlib
+import dataclasses
 import logging
 import re
 from unittest import mock
@@ -61,7 +62,7 @@ def assert_dense_layers_are_right(model, name, seed=0):
             got, _ = layer(x)
         assert launches.counts == {"sennit_fp8_linear": 1}
         assert got.dtype == torch.bfloat16
-        assert l2_error(got, CHECKPOINTS[name].product(ours, x, seed, "f32")) < BF16
+        assert l2_error(got, CHECKPOINTS[name].product(ours, x, seed)) < BF16
 
 
 @EACH_MODEL
@@ -73,6 +74,14 @@ def test_the_layers_are_served_from_the_checkpoints_format(load, report, name):
         assert engine.moe_block(model).num_fused_shared_experts == 1
     else:
         assert_dense_layers_are_right(model, name)
+
+
+def test_without_scale_fmt_the_activations_scales_are_not_rounded(load):
+    plain = dataclasses.replace(CHECKPOINTS["V4 base"], scale_fmt=None)
+    with mock.patch.dict(CHECKPOINTS, plain=plain):
+        model = load("plain")
+        assert_dense_layers_are_right(model, "plain")
+    assert engine.moe_error(model, plain.moe_case()) < BOUND
 
 
 def test_the_log_says_what_is_left(load, report):
@@ -124,8 +133,8 @@ def test_sglangs_default_for_mxfp4_is_replaced_unless_the_user_names_it(load):
 def test_an_input_that_is_cast_already_is_taken(load):
     layer = load("V4 base").model.layers[0].self_attn.wq_b
     x = activations("cpu", 5, layer.input_size)
-    q, scale = fp8.quantize(x)
-    assert torch.equal(layer((q, scale.T.contiguous().T))[0], layer(x)[0])
+    q, scale = fp8.quantize(x, scale_format="ue8m0")
+    assert torch.equal(layer((q, scale.float().T.contiguous().T))[0], layer(x)[0])
 
 
 @pytest.mark.parametrize("name", ["V4", "V4 base", "V4.1"])

@@ -1,6 +1,7 @@
 """vLLM builds its own models, and loads them from disk, with `SENNIT_PLUGINS=all`."""
 
 import contextlib
+import dataclasses
 import importlib
 import logging
 import re
@@ -82,6 +83,15 @@ def test_the_layers_are_served_from_the_checkpoints_format(load, name):
     else:
         assert "Sennit serves 1 router product (gate)." in report
         assert_dense_layers_are_right(model, name)
+
+
+def test_without_scale_fmt_the_activations_scales_are_not_rounded(load):
+    plain = dataclasses.replace(CHECKPOINTS["V4 base"], scale_fmt=None)
+    with mock.patch.dict(CHECKPOINTS, plain=plain):
+        config, model, *_ = load("plain")
+        assert_dense_layers_are_right(model, "plain")
+        assert_experts_are_right(config, model, "plain")
+    assert run_layers(config, model, 6)[0][1].dtype == torch.float32
 
 
 @EACH_MODEL
@@ -239,7 +249,7 @@ def run_layers(config, model, tokens):
 def test_the_seams_spare_the_cast_and_the_sum_and_change_no_bit(load, name):
     config, model, *_ = load(name)
     cast, terms, fused, launches = run_layers(config, model, 6)
-    assert cast[0].dtype == torch.float8_e4m3fn
+    assert (cast[0].dtype, cast[1].dtype) == (torch.float8_e4m3fn, torch.float8_e8m0fnu)
     assert isinstance(terms, sennit.moe.Terms)
     assert launches["sennit_moe_logits"] == 2
 

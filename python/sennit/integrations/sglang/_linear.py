@@ -1,5 +1,6 @@
 """`fp8.linear` as the block product of SGLang's FP8 method."""
 
+import functools
 from typing import Any
 
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
@@ -27,7 +28,9 @@ class Fp8LinearMethod(sglang_fp8.Fp8LinearMethod):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.w8a8_block_fp8_linear = _block_product
+        self.w8a8_block_fp8_linear = functools.partial(
+            _block_product, scale_format=_support.scale_format(config.scale_fmt)
+        )
         self.block_fp8_as_mxfp8 = False
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -41,11 +44,20 @@ def _block_product(
     weight_scale: Tensor,
     input_scale: Tensor | None = None,
     bias: Tensor | None = None,
+    *,
+    scale_format: fp8.ScaleFormat | None,
 ) -> Tensor:
     """The scales' shape gives the block's."""
     x = input if input_scale is None else (input, input_scale)
     weight, weight_scale = weight.data, weight_scale.data  # subclasses would miss the op's fast path
-    return fp8.linear(x, weight, weight_scale, bias, batch_invariant=is_batch_invariant_mode_enabled())
+    return fp8.linear(
+        x,
+        weight,
+        weight_scale,
+        bias,
+        scale_format=scale_format,
+        batch_invariant=is_batch_invariant_mode_enabled(),
+    )
 
 
 def serve_output_projection() -> None:

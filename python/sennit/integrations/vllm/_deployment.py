@@ -4,11 +4,17 @@ from typing import Any
 
 from vllm.config import get_current_vllm_config
 
+from sennit import fp8
 from sennit.integrations import _support
 
 
 def model_type(config: Any) -> str:
     return str(config.model_config.hf_config.model_type)
+
+
+def scale_format() -> fp8.ScaleFormat | None:
+    quantization = get_current_vllm_config().model_config.model_arch_config.quantization_config
+    return _support.scale_format((quantization or {}).get("scale_fmt"))
 
 
 def has_specialized_glm_decode(config: Any) -> bool:

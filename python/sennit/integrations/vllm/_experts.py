@@ -81,6 +81,7 @@ class SennitMoEMethod(FusedMoEMethodBase):
         self.scale_names = f"w13_{scale}", f"w2_{scale}"
         self.first_expert = _first_expert(layer)
         self.shared_expert: Any = None  # an MLP that runs with these, in place of beside them
+        self._scale_format = _deployment.scale_format()
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
@@ -128,6 +129,7 @@ class SennitMoEMethod(FusedMoEMethodBase):
             first_expert=self.first_expert,
             swiglu_limit=self.moe.swiglu_limit,
             shared=None if self.shared_expert is None else _weights_of(self.shared_expert),
+            scale_format=self._scale_format,
             batch_invariant=self._batch_invariant,
             **options,
         )

@@ -25,6 +25,7 @@ class SennitKernel(LinearKernel):
 
     def __init__(self, config: Any) -> None:
         self.config = config
+        self.scale_format = _deployment.scale_format()
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     @classmethod
@@ -45,7 +46,11 @@ class SennitKernel(LinearKernel):
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return fp8.linear(
-            _handover.input_of(x), *self.tensors(layer), bias, batch_invariant=self._batch_invariant
+            _handover.input_of(x),
+            *self.tensors(layer),
+            bias,
+            scale_format=self.scale_format,
+            batch_invariant=self._batch_invariant,
         )
 
 
@@ -85,7 +90,9 @@ class SennitMxfp8Kernel(SennitKernel, kernels.Mxfp8LinearKernel):
 
     def apply_to_groups(self, layer: Any, x: Tensor) -> Tensor:
         weight, scale = (each.unflatten(0, (x.shape[1], -1)) for each in self.tensors(layer))
-        return fp8.linear(x, weight, scale, batch_invariant=self._batch_invariant)
+        return fp8.linear(
+            x, weight, scale, scale_format=self.scale_format, batch_invariant=self._batch_invariant
+        )
 
 
 def kernel_of(layer: Any) -> Any:

@@ -49,7 +49,7 @@ def _hand_over_fp8(layer: Any) -> None:
     product = layer.attn.fused_wqa_wkv
     kernel = _linear.kernel_of(product)
     if isinstance(kernel, _linear.SennitKernel) and not layer.use_sequence_parallel:
-        _handover.request(layer.hc_attn_fn, *kernel.tensors(product))
+        _handover.request(layer.hc_attn_fn, *kernel.tensors(product), kernel.scale_format)
 
 
 def _can_fold(block: Any) -> bool:
