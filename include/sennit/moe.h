@@ -57,6 +57,9 @@ typedef struct sennit_moe_route_args {
 
   const DLTensor* ids;    /* [T, top_k] int32 or int64, as given_ids is */
   const DLTensor* shares; /* [T, top_k] fp32 */
+
+  /* Optional: [T] bool. Where it is set, a token's ids are -1 and its shares 0, whatever its logits hold. */
+  const DLTensor* padding;
 } sennit_moe_route_args;
 
 SENNIT_API sennit_status sennit_moe_route(const sennit_moe_route_args* args);

@@ -193,7 +193,10 @@ class EveryCall(torch.nn.Module):
     def mixture(self, x, block):
         logits = x[:, :4]
         ids, shares = moe.route(logits, self.bias[:4], top_k=2, scoring="sigmoid", scaling=1.5)
-        given = moe.route(logits, top_k=2, normalize=False, ids=ids, out=(blank(ids), blank(shares)))
+        padding = logits[..., 0] > 0
+        given = moe.route(
+            logits, top_k=2, normalize=False, ids=ids, padding=padding, out=(blank(ids), blank(shares))
+        )
         pair, options = (block["a"], block["scale_a"]), {"swiglu_limit": 0.5, "shared": self.shared}
         router = moe.logits(x.bfloat16(), self.router)
         return (

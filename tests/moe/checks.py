@@ -301,6 +301,18 @@ def given_ids_get_their_shares(device, e4m3):
         )
 
 
+def padding_tokens_get_no_expert_and_no_share(device, e4m3):
+    logits = torch.randn(2, 3, 300, generator=seeded(0))
+    padding = torch.tensor([[False, True, False], [True, False, True]])
+    logits[0, 1] = torch.nan
+    for given in (None, torch.randint(300, (2, 3, 6), generator=seeded(1))):
+        options = {"ids": given, "top_k": 6, "scaling": -1.5}
+        ids, shares = route_on(device, logits, **options)
+        got = route_on(device, logits, padding=padding.to(device), **options)
+        assert_same_bits(got[0], ids.masked_fill(padding[..., None], -1))
+        assert_same_bits(got[1], shares.masked_fill(padding[..., None], 0))
+
+
 OF_EXPERTS = (
     each_format,
     a_width_of_288,
@@ -325,4 +337,5 @@ OF_ROUTE = (
     scores_keep_their_precision_at_both_ends,
     the_lower_id_wins_a_tie_and_a_nan_wins_all,
     given_ids_get_their_shares,
+    padding_tokens_get_no_expert_and_no_share,
 )

@@ -22,6 +22,7 @@ def test_opcheck(monkeypatch):
     out = moe.route(logits, top_k=2)
     opcheck(lambda: moe.logits(logits.bfloat16(), logits[0].bfloat16()))
     opcheck(lambda: moe.route(logits, logits[0, 0], top_k=2, out=out))
+    opcheck(lambda: moe.route(logits, top_k=2, padding=logits[..., 0] > 0))
     opcheck(lambda: moe.route(logits, top_k=2, ids=out[0].long()))
     arguments = random_case("128x128-fp32", 4).arguments()
     opcheck(lambda: moe.experts(**arguments))

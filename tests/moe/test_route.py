@@ -30,6 +30,13 @@ def test_leading_dimensions_strides_and_outputs(device):
     assert all(torch.equal(got.flatten(0, 1), flat) for got, flat in zip(out, expected, strict=True))
 
 
+def test_padding_may_be_strided_or_of_one_token(device):
+    logits, padding = torch.ones(3, 8, device=device), (torch.arange(6, device=device) == 2)[::2]
+    assert moe.route(logits, top_k=1, padding=padding)[0].tolist() == [[0], [-1], [0]]
+    assert moe.route(logits[1], top_k=1, padding=padding[1])[0].tolist() == [-1]
+    assert moe.route(logits[:0], top_k=1, padding=padding[:0])[0].shape == (0, 1)
+
+
 def test_no_tokens(device):
     ids, shares = moe.route(torch.empty(0, 8, device=device), top_k=2)
     assert (ids.shape, ids.dtype, shares.shape, shares.dtype) == ((0, 2), torch.int32, (0, 2), torch.float32)
@@ -51,6 +58,8 @@ def test_no_tokens(device):
         ({"scaling": None}, TypeError, "scaling: expected a number, got NoneType"),
         ({"ids": torch.ones(3, 2)}, TypeError, "ids: expected int32 or int64, got float32"),
         ({"ids": torch.ones(3, 3).int()}, ValueError, "ids: expected shape [3, 2], got [3, 3]"),
+        ({"padding": torch.ones(3).byte()}, TypeError, "padding: expected bool, got uint8"),
+        ({"padding": torch.ones(3, 1).bool()}, ValueError, "padding: expected shape [3], got [3, 1]"),
     ],
 )
 def test_a_wrong_argument_is_named_and_nothing_is_written(device, changes, error, message):

@@ -100,6 +100,7 @@ SENNIT_DECLARES void declare_moe() {
   route.input("logits", route.call.logits, Form::kElements);
   route.input("bias", route.call.bias, Form::kElements).optional();
   route.input("given_ids", route.call.given_ids, Form::kElements).optional();
+  route.input("padding", route.call.padding, Form::kElements).optional();
   route.input("top_k", route.call.top_k);
   route.input("scoring", route.call.scoring);
   route.input("normalize", route.call.normalizes);

@@ -76,6 +76,7 @@ def route(
     normalize: bool = True,
     scaling: float = 1.0,
     ids: Tensor | None = None,
+    padding: Tensor | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's `top_k` experts by score plus bias, and their shares: [..., top_k] in int32 and fp32.
@@ -91,12 +92,13 @@ def route(
         scaling: then multiplies them.
         ids: [..., top_k] in int32 or int64. These are returned, with their shares. One that names no expert
             gets 0.
+        padding: [...] in bool. Where it is set, a token's ids are -1 and its shares 0.
         out: the ids and the shares to fill.
     """
     if scoring not in _SCORINGS:
         raise ValueError(f"scoring: expected {' or '.join(map(repr, _SCORINGS))}, got {scoring!r}")
     calls.expect_flag("normalize", normalize)
-    inputs = (logits, bias, ids, top_k, _SCORINGS.index(scoring), normalize, scaling)
+    inputs = (logits, bias, ids, padding, top_k, _SCORINGS.index(scoring), normalize, scaling)
     if out is None:
         chosen, shares = _ROUTE(inputs, names=_ROUTE_NAMES)
         return chosen, shares

@@ -15,6 +15,15 @@ constexpr Option kScoring{.name = "scoring", .fallback = 0, .least = 0, .most = 
 constexpr Option kNormalize{.name = "normalize", .fallback = 1, .least = 0, .most = 1};
 constexpr Option kScaling{.name = "scaling", .fallback = 1};
 
+const uint8_t* check_padding(const DLTensor& tensor, Sizes logits, Footprint& footprint) {
+  const Argument padding("padding", &tensor);
+  const DLDataType type = tensor.dtype;
+  if (type.code != kDLBool || type.bits != 8 || type.lanes != 1)
+    fail(SENNIT_INVALID_TYPE, "padding: expected bool, got {}", dlpack_type_name(type));
+  padding.expect_shape(logits.first(logits.rank() - 1));
+  return static_cast<const uint8_t*>(footprint.read(padding));
+}
+
 }  // namespace
 
 CheckedRoute check_route(const sennit_moe_route_args& args) {
@@ -37,6 +46,7 @@ CheckedRoute check_route(const sennit_moe_route_args& args) {
     bias.expect_shape({{}, {p.experts}});
     p.bias = footprint.read(bias);
   }
+  if (args.padding != nullptr) p.padding = check_padding(*args.padding, logits.sizes(), footprint);
   const Argument ids("ids", args.ids);
   if (args.given_ids != nullptr) {
     const Argument given("given_ids", args.given_ids);

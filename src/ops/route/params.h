@@ -11,11 +11,13 @@ inline constexpr int kMostTopK = 32;
 enum class Scoring : int32_t { kSqrtSoftplus, kSigmoid, kSoftmax };
 
 inline constexpr int kThreads = 256;
+inline constexpr int kPaddingId = -1;
 
 struct RouteParams {
-  const void* logits;  // [tokens, experts]
-  const void* bias;    // optional
-  Ids given;           // optional: [tokens, top_k], as the outputs are
+  const void* logits;      // [tokens, experts]
+  const void* bias;        // optional
+  Ids given;               // optional: [tokens, top_k], as the outputs are
+  const uint8_t* padding;  // optional: [tokens]
   Ids ids;
   float* shares;
   int32_t tokens;

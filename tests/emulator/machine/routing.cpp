@@ -75,7 +75,7 @@ class Relabeller {
 
   void relabel(sennit_moe_logits_args& a) { each(a.x, a.weight, a.out); }
 
-  void relabel(sennit_moe_route_args& a) { each(a.logits, a.bias, a.given_ids, a.ids, a.shares); }
+  void relabel(sennit_moe_route_args& a) { each(a.logits, a.bias, a.given_ids, a.padding, a.ids, a.shares); }
 
   void relabel(sennit_moe_experts_args& a) {
     each(a.x, a.x_scale, a.ids, a.shares, a.gate_up, a.gate_up_scale, a.down, a.down_scale, a.out);

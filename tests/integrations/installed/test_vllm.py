@@ -13,6 +13,7 @@ import torch
 
 import sennit
 from fp8.cases import activations, l2_error
+from moe.cases import scores_of, seeded
 from moe.checks import BOUND
 from sennit import fp8
 from sennit._runtime import native
@@ -268,6 +269,62 @@ def test_a_large_batch_gets_the_experts_own_sum_and_vllms_router(load):
     assert isinstance(cast, tuple)
     assert isinstance(summed, torch.Tensor)
     assert "sennit_moe_logits" not in launches
+
+
+@pytest.fixture
+def without_tables():
+    """V4's first layers would route by table."""
+    with mock.patch.dict(CHECKPOINTS["V4"].base, num_hash_layers=0):
+        yield
+
+
+def select_experts(config, model, padding=None, ids_type=None, experts=256):
+    """With V4-Flash's sizes, for which vLLM has `dsv4_topk`. Returns the logits, the bias and the results."""
+    from vllm.forward_context import get_forward_context, set_forward_context
+
+    router = engine.moe_block(model).experts.router
+    logits, bias = torch.randn(6, experts, generator=seeded(0)).split([5, 1])
+    router.top_k, router.e_score_correction_bias.data = 6, bias[0]
+    with set_forward_context(None, config, num_tokens=5):
+        get_forward_context().is_padding = padding
+        return logits, bias, *router.select_experts(logits, logits, ids_type, input_ids=torch.arange(5))
+
+
+@pytest.mark.usefixtures("without_tables")
+@pytest.mark.parametrize("name", ["V4", "V4 base", "V4.1"])
+def test_the_top_k_is_served_and_skips_padding(load, name, monkeypatch):
+    monkeypatch.setenv("VLLM_MOE_SKIP_PADDING", "1")
+    config, model, *_ = load(name)
+    for padding, ids_type, live in ((None, None, 5), (torch.arange(8) >= 3, torch.int64, 3)):
+        with Launches() as launches:
+            logits, bias, shares, ids = select_experts(config, model, padding, ids_type)
+        assert launches.counts == {"sennit_moe_route": 1}
+        scores = scores_of(logits, "sqrtsoftplus")
+        best = (scores + bias).topk(6).indices
+        chosen = scores.gather(1, best)
+        best[live:], wanted = -1, 1.5 * chosen / chosen.sum(1, keepdim=True)
+        wanted[live:] = 0
+        assert ids.dtype == (ids_type or torch.int32)
+        assert torch.equal(ids, best)
+        torch.testing.assert_close(shares, wanted.float(), rtol=3e-6, atol=0)
+
+
+@pytest.mark.usefixtures("unloaded", "without_tables")
+@pytest.mark.parametrize("reason", ["vllm's experts", "bias_vl", "_hash_indices_table", "size"])
+def test_any_other_top_k_stays_vllms(load, reason):
+    from sennit.integrations.vllm import _seams
+
+    with mock.patch.object(_seams, "join"):
+        config, model, *_ = load("V4 base", moe_backend="triton" if reason == "vllm's experts" else "auto")
+    router = engine.moe_block(model).experts.router
+    if hasattr(router, reason):
+        setattr(router, reason, torch.zeros(256))
+    _seams.join({"moe"}, config, model)
+    with mock.patch(
+        f"{type(router).__module__}.fused_topk_bias", return_value=(torch.ones(5, 6),) * 2
+    ) as own:
+        select_experts(config, model, experts=128 if reason == "size" else 256)
+    own.assert_called_once()
 
 
 def test_v41s_first_product_gets_the_boundarys_cast(load):

@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.fused_moe.router.dsv4_topk import can_use_dsv4_topk
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
 from sennit import moe
@@ -18,11 +21,14 @@ _MOST_FOLDED = 16
 _MOST_ROUTED = 32
 
 
-def join(parts: Parts, config: Any, model: nn.Module) -> None:
+def join(parts: Parts, config: Any, model: Any) -> None:
     model_type = _deployment.model_type(config)
     for module in model.modules():
         if "moe" in parts and serves_router(module):
             module.forward = functools.partial(_router_logits, module.forward, module)
+        if "moe" in parts and _serves_top_k(module):
+            router = module.router
+            router._compute_routing = functools.partial(_top_k, router._compute_routing, router)
         if "mhc" in parts and type(module).__name__ == "DeepseekV4DecoderLayer":
             _hand_over_fp8(module)
             if model_type not in _support.V4_1 and _can_fold(module.ffn):  # V4.1's layers insist on a tensor
@@ -42,6 +48,41 @@ def _router_logits(forward: Callable[[Tensor], Any], gate: Any, x: Tensor) -> An
     if torch.compiler.is_compiling() or len(x) > _MOST_ROUTED or x.dtype != torch.bfloat16:
         return forward(x)
     return moe.logits(x, gate.weight.data), None
+
+
+def _serves_top_k(runner: Any) -> bool:
+    """Whether Sennit has the experts, and the router asks nothing of `dsv4_topk` that `moe.route` lacks."""
+    method = getattr(getattr(runner, "routed_experts", None), "quant_method", None)
+    router: Any = getattr(runner, "router", None)
+    return (
+        isinstance(method, _experts.SennitMoEMethod)
+        and type(router) is FusedTopKBiasRouter
+        and router.scoring_func == "sqrtsoftplus"
+        and router._hash_indices_table is None
+        and router.bias_vl is None
+        and router.num_fused_shared_experts == 0
+    )
+
+
+def _top_k(
+    compute: Callable[..., Any],
+    router: Any,
+    hidden_states: Tensor,
+    router_logits: Tensor,
+    indices_type: torch.dtype | None,
+    **rest: Any,
+) -> Any:
+    """In place of `dsv4_topk`, which lets the experts' sort start late. vLLM converts the ids if need be."""
+    bias = router.e_score_correction_bias
+    if not can_use_dsv4_topk(
+        router_logits, bias, router.top_k, router.renormalize, indices_type or torch.int32
+    ):
+        return compute(hidden_states, router_logits, indices_type, **rest)
+    padding = get_moe_padding_mask(router_logits.shape[0])
+    ids, shares = moe.route(
+        router_logits, bias.data, top_k=router.top_k, scaling=router.routed_scaling_factor, padding=padding
+    )
+    return shares, ids
 
 
 def _hand_over_fp8(layer: Any) -> None:

@@ -46,6 +46,11 @@ void route_token(const RouteParams& p, int64_t token) {
   const std::span scores = std::span(all_scores).first(p.experts);
   const std::span ids = std::span(all_ids).first(p.top_k);
   const int64_t first = token * p.top_k;
+  if (p.padding != nullptr && p.padding[token] != 0) {
+    for (int i = 0; i < p.top_k; ++i) p.ids.set(first + i, kPaddingId);
+    std::fill_n(p.shares + first, p.top_k, 0.0F);
+    return;
+  }
   score_token(p, token, scores);
   if (p.given.data == nullptr) choose(p, scores, ids);
   for (int i = 0; p.given.data != nullptr && i < p.top_k; ++i) ids[i] = p.given.at(first + i);

@@ -92,6 +92,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const RouteParams& p = gpu::in_place(given);
   const int64_t token = blockIdx.x;
   gpu::pdl_sync_if_supported();
+  // Only the stores depend on it, so it travels with the logits.
+  const uint32_t padding = p.padding != nullptr ? p.padding[token] : 0;
   score_experts(p, token * p.experts, shared);
   __syncthreads();
   if (gpu::warp() != 0) return;
@@ -102,8 +104,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const float score = id >= 0 && id < p.experts ? shared.scores[id] : 0;
   const float sum = gpu::lanes_sum(score);
   if (!has_place) return;
-  p.ids.set(place, id);
-  p.shares[place] = share_of(p, score, sum);
+  p.ids.set(place, padding != 0 ? kPaddingId : id);
+  p.shares[place] = padding != 0 ? 0 : share_of(p, score, sum);
 }
 
 }  // namespace sennit::route
