@@ -106,7 +106,7 @@ def mhc_fused_post_pre_tilelang(
     """Returns the new streams, then as `mhc_pre_tilelang`."""
     numbers = options(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps)
     weights = (fn, hc_scale, hc_base, usable_norm(norm_weight, residual))
-    boundary = mhc.post_pre(x, residual, post_layer_mix, comb_res_mix, *weights, **numbers, **cast_for(fn))
+    boundary = mhc.post_pre(x, residual, post_layer_mix, comb_res_mix, *weights, **numbers | cast_for(fn))
     return boundary.residual, *post_comb_y(boundary)
 
 
@@ -143,7 +143,7 @@ def mhc_fused_post_pre_tilelang_reuse_residual(
     )
     tokens = math.prod(calls.expect_tensor("residual", residual).shape[:-2])
     out = mhc.Boundary._make([residual, *_UNFILLED]) if tokens > _MOST_NOT_IN_PLACE else None
-    boundary = mhc.post_pre(*inputs, out=out, **numbers, **cast_for(fn))
+    boundary = mhc.post_pre(*inputs, out=out, **numbers | cast_for(fn))
     return boundary.residual, *post_comb_y(boundary)
 
 
@@ -214,7 +214,7 @@ def mhc_fused_post_pre_delayed_tilelang(
     weights = (fn, hc_scale, hc_base, usable_norm(norm_weight, residual))
     pre_mix = _first_stream(residual) if pre_mix is None else pre_mix
     boundary = mhc.post_pre(
-        x, residual, post_layer_mix, comb_res_mix, *weights, pre_mix=pre_mix, **numbers, **cast_for(fn)
+        x, residual, post_layer_mix, comb_res_mix, *weights, pre_mix=pre_mix, **numbers | cast_for(fn)
     )
     mean = boundary.residual.mean(-2) if capture_aux else x.new_empty(0, x.shape[-1])
     return boundary.residual, *post_comb_y(boundary), boundary.pre_mix, mean

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from vllm import envs
@@ -79,7 +79,7 @@ class SennitMoEMethod(FusedMoEMethodBase):
         self.weight_scale_refine = getattr(loader, "weight_scale_refine", None)  # which loading reads
         scale = "weight_scale" if self._is_mxfp4 else "weight_scale_inv"
         self.scale_names = f"w13_{scale}", f"w2_{scale}"
-        self.first_expert = _first_expert(layer)
+        self.first_expert = cast(int, _first_expert(layer))  # None is an obstacle
         self.shared_expert: Any = None  # an MLP that runs with these, in place of beside them
         self._scale_format = _deployment.scale_format()
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
