@@ -185,6 +185,7 @@ class EveryCall(torch.nn.Module):
         out = x.new_empty(x.shape[0], FEATURES)
         return (
             fp8.linear(x, *held),
+            fp8.linear(x, *held, scale_format="ue8m0"),
             fp8.linear(x, *held, self.bias, out_dtype=torch.float32, batch_invariant=True),
             fp8.linear((block["a"], block["scale_a"]), *held, out=out),
         )
@@ -192,13 +193,17 @@ class EveryCall(torch.nn.Module):
     def mixture(self, x, block):
         logits = x[:, :4]
         ids, shares = moe.route(logits, self.bias[:4], top_k=2, scoring="sigmoid", scaling=1.5)
-        given = moe.route(logits, top_k=2, normalize=False, ids=ids, out=(blank(ids), blank(shares)))
+        padding = logits[..., 0] > 0
+        given = moe.route(
+            logits, top_k=2, normalize=False, ids=ids, padding=padding, out=(blank(ids), blank(shares))
+        )
         pair, options = (block["a"], block["scale_a"]), {"swiglu_limit": 0.5, "shared": self.shared}
         router = moe.logits(x.bfloat16(), self.router)
         return (
             *(router, moe.logits(x.bfloat16(), self.router, out=blank(router))),
             *(ids, shares, *given),
             moe.experts(x, self.routed, ids, shares),
+            moe.experts(x, self.routed, ids, shares, scale_format="f32"),
             moe.experts(pair, self.routed, ids, shares, first_expert=1, **options, out=blank(x)),
         )
 

@@ -37,6 +37,7 @@ struct Route final : Call, moe::RouteArgs {
 struct Experts final : Call, moe::ExpertsArgs {
   ScalarType out_dtype;
   bool is_invariant = false;
+  int64_t format_code = 0;
   bool gives_terms = false;
 
   void make_outputs(Outputs& outputs) override {
@@ -54,6 +55,7 @@ struct Experts final : Call, moe::ExpertsArgs {
   void prepare(Context& context) override {
     stream = context.stream();
     batch_invariant = flag(is_invariant);
+    scale_format = scale_format_of(format_code);
     context.attach_workspace(*this, moe::workspace_size(*this));
   }
 
@@ -78,6 +80,7 @@ void declare_experts(const char* name, bool gives_terms) {
   op.input("first_expert", op.call.first_expert);
   op.input("swiglu_limit", op.call.swiglu_limit).optional();
   op.input("batch_invariant", op.call.is_invariant);
+  op.input("scale_format", op.call.format_code);
   if (gives_terms) {
     op.output("term_values", op.call.term_values);
     op.output("term_shares", op.call.term_shares, Form::kElements);
@@ -97,6 +100,7 @@ SENNIT_DECLARES void declare_moe() {
   route.input("logits", route.call.logits, Form::kElements);
   route.input("bias", route.call.bias, Form::kElements).optional();
   route.input("given_ids", route.call.given_ids, Form::kElements).optional();
+  route.input("padding", route.call.padding, Form::kElements).optional();
   route.input("top_k", route.call.top_k);
   route.input("scoring", route.call.scoring);
   route.input("normalize", route.call.normalizes);
