@@ -97,7 +97,7 @@ def test_sennits_kernels_are_sorted_by_their_ops():
         found.setdefault(name.partition("_")[0], set()).add(trace.category_of(name))
     assert found["mhc"] == {"boundary"}
     assert found["fp8"] == {"dense FP8 products", "casts"}
-    assert found["moe"] == {"experts' products", "routing, sorting and sums"}
+    assert found["moe"] == {"experts' products", "routing, sorting and sums", "bf16 products"}
     assert trace.parts_served(names) == {"mhc", "linear", "moe"}
 
 

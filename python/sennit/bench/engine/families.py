@@ -136,7 +136,7 @@ FAMILIES = {
         {"mxfp4": 24},
         {"kv_cache_dtype": "fp8", "language_model_only": True},
         fewest_layers=3,  # one of each kind of attention
-        cast_allowance=0.2,
+        cast_allowance=0.1,
     ),
     "glm-5": Family(
         "GLM-5.3-Flash", _glm_5, {"fp8": 24}, {"kv_cache_dtype": "auto"}, fewest_layers=4

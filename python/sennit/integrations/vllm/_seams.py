@@ -16,8 +16,8 @@ from sennit.integrations import _handover, _support
 from sennit.integrations._plugins import Parts
 from sennit.integrations.vllm import _deployment, _experts, _linear
 
-# With more tokens, the boundary would need a launch for the sum, and cuBLAS is faster for the router.
-_MOST_FOLDED = 16
+# With more tokens the sum is a launch of its own either way, and cuBLAS is faster for the router.
+_MOST_FOLDED = 64
 _MOST_ROUTED = 32
 
 
