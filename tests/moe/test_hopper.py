@@ -39,10 +39,11 @@ def test_each_width_of_tile_gives_the_same_bits(kernel, name):
     assert_same_bits(case.tokens(slice(50)).run("cuda", batch_invariant=True), whole[:50])
 
 
+@pytest.mark.parametrize("name", ["128x128-e8m0", "32x32-e8m0"])
 @pytest.mark.parametrize("tokens", [9, 32, 64, 128])
-def test_the_blocks_of_a_slow_shared_expert_sit_out_a_wave(tokens):
+def test_the_blocks_of_a_slow_shared_expert_sit_out_waves(tokens, name):
     """The second wave is in turn absent, split, whole and one of several."""
-    shared = random_layers("128x128-e8m0", 1, 2048, 32)
+    shared = random_layers(name, 1, 2048, 32)
     case = random_case("mxfp4", tokens, 320, 2048, 32, 6, shared=shared)
     checks.assert_is_right(case, "cuda")
     whole = case.run("cuda", batch_invariant=True)

@@ -19,22 +19,23 @@ enum Column : size_t { kType, kStreams, kHidden, kTokens };
 constexpr auto kTunedRule = "bf16, 4 streams and a hidden size that is a multiple of 1024";
 
 KernelSpec sm90_decode() {
-  return {
-      .name = "mhc_sm90_decode",
-      .source = "ops/mhc/sm90/decode.cu",
-      .features = {"cp_async", "mma_bf16", "fp8_convert", "pdl", "tma"},
-      .targets = {"sm_90a"},
-      .order = "slices",
-      .threads = sm90::kDecodeThreads,
-      .shared_bytes = sm90::kMaxSharedBytes,
-      .accepts =
-          [](const Shape& shape) {
-            return is_tuned_shape(shape) && shape[kHidden] <= sm90::kMaxDecodeHidden &&
-                   shape[kTokens] <= sm90::kMaxDecodeTokens;
-          },
-      .suits = [](const Shape& shape,
-                  int sm_count) { return sm90::decode_blocks(shape[kTokens], shape[kHidden]) <= sm_count; },
-      .rule = "so few tokens that it has an SM for each block"};
+  return {.name = "mhc_sm90_decode",
+          .source = "ops/mhc/sm90/decode.cu",
+          .features = {"cp_async", "mma_bf16", "fp8_convert", "pdl", "tma"},
+          .targets = {"sm_90a"},
+          .order = "slices",
+          .threads = sm90::kDecodeThreads,
+          .shared_bytes = sm90::kMaxSharedBytes,
+          .accepts =
+              [](const Shape& shape) {
+                return is_tuned_shape(shape) && shape[kHidden] <= sm90::kMaxDecodeHidden &&
+                       shape[kTokens] <= sm90::kMaxDecodeTokens;
+              },
+          .suits =
+              [](const Shape& shape, int sm_count) {
+                return sm90::decode_blocks(shape[kTokens], shape[kHidden]) <= sm_count + sm_count / 8;
+              },
+          .rule = "so few tokens that it has about an SM for each block"};
 }
 
 KernelSpec sm90_boundary(const char* source, int stages) {

@@ -28,7 +28,7 @@ HOST = "127.0.0.1"
 SECONDS = 900  # to start, or to answer: vLLM compiles its own kernels as it first needs them
 LENGTHS = (1, 2, 7, 33, 130, 600, 1500, 3000)
 GENERATED = 16
-MOST_DISTANCE = 0.2  # stock vLLM is 0.05 from itself in another batch, and unrelated values are 1.1 apart
+MOST_DISTANCE = 0.12  # stock vLLM is 0.05 from itself in another batch, and unrelated values are 1.1 apart
 OPTIONS = {
     "served-model-name": "v4",
     "kv-cache-dtype": "fp8",

@@ -29,10 +29,16 @@ def join(parts: Parts, config: Any, model: Any) -> None:
         if "moe" in parts and _serves_top_k(module):
             router = module.router
             router._compute_routing = functools.partial(_top_k, router._compute_routing, router)
-        if "mhc" in parts and type(module).__name__ == "DeepseekV4DecoderLayer":
+        if "mhc" in parts and _is_v4_layer(module):
             _hand_over_fp8(module)
             if model_type not in _support.V4_1 and _can_fold(module.ffn):  # V4.1's layers insist on a tensor
                 module.ffn.forward = functools.partial(_terms, module.ffn.forward, module.ffn)
+
+
+def _is_v4_layer(module: Any) -> bool:
+    """transformers has a class of the same name."""
+    kind = type(module)
+    return kind.__name__ == "DeepseekV4DecoderLayer" and kind.__module__.startswith("vllm.models.")
 
 
 def serves_router(layer: Any) -> bool:

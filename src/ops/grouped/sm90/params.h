@@ -67,7 +67,7 @@ struct Product {
   Divisor blocks;
   uint32_t early_stages;    // whose weights are loaded before the wait for the last launch
   int32_t streams_weights;  // whether L2 may drop them first
-  int32_t second_is_slow;   // whether a tile of the second layer takes as long as two of the first
+  uint32_t waves_of_rest;   // for a block whose first tile is of the second layer
   int32_t split_rows;       // the most that a tile may have if it is split, as a multiple of 8
   float* partials;          // [kMostParts, split_rows, 2 kBox]
   uint32_t* tickets;        // [kMostParts], all zero

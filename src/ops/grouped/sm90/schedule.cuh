@@ -53,15 +53,17 @@ struct Job : Tile {
 // which run together share their rows and their weights.
 //
 // The narrow kernel splits along K a last wave that would leave half of the blocks idle. That is the only
-// wave where few experts are live. Where a tile of the second layer takes as long as two others, its block
-// sits out the second wave.
+// wave where few experts are live. Where a tile of the second layer takes as long as several others, its
+// block sits out the waves that follow.
 class Schedule {
  public:
   SENNIT_DEVICE Schedule(const Product& p, const Shared& shared) : p_(p), shared_(shared) {
     const uint32_t first_layer = gpu::uniform(shared.first_tiles[p.groups]);
     second_layer_ = (gpu::uniform(shared.first_tiles[p.groups + 1]) - first_layer) * p.layers[1].across.value;
     uint32_t tiles = second_layer_ + first_layer * p.layers[0].across.value;
-    if (!kWide && tiles > gridDim.x) tiles += rests();
+    SENNIT_NO_UNROLL
+    for (uint32_t wave = 1; !kWide && wave <= p.waves_of_rest && tiles > wave * gridDim.x; ++wave)
+      tiles += resting();
     const uint32_t last_wave = !kWide && p.split_rows > 0 ? tiles - divide(tiles, p.blocks) * gridDim.x : 0;
     parts_ = last_wave > 0 ? min(divide_small(min(gridDim.x, kMostParts), last_wave), kMostPartsOfTile) : 1;
     whole_ = parts_ > 1 ? tiles - last_wave : tiles;
@@ -75,9 +77,9 @@ class Schedule {
   SENNIT_DEVICE Job at(uint32_t index) const {
     const uint32_t own = index < whole_ ? 0 : divide_small(index - whole_, parts_);
     const uint32_t place = min(index, whole_) + own;
-    const uint32_t skipped = place >= gridDim.x ? rests() : 0;
-    if (place - gridDim.x < skipped) return {};
-    Job job = whole(place - skipped);
+    const uint32_t wave = kWide ? 0 : divide(place, p_.blocks);
+    if (wave > 0 && wave <= p_.waves_of_rest && place - wave * gridDim.x < resting()) return {};
+    Job job = whole(place - min(wave, p_.waves_of_rest) * resting());
     if (index < whole_) return job;
     job.first_part = own * parts_;
     job.part = index - whole_ - job.first_part;
@@ -86,9 +88,8 @@ class Schedule {
   }
 
  private:
-  SENNIT_DEVICE uint32_t rests() const {
-    return !kWide && p_.second_is_slow != 0 ? min(second_layer_, gridDim.x) : 0;
-  }
+  // The blocks that start with a tile of the second layer.
+  SENNIT_DEVICE uint32_t resting() const { return min(second_layer_, gridDim.x); }
 
   SENNIT_DEVICE int stage_steps(const Job& job) const { return is_mxfp4(p_.layers[job.layer]) ? 2 : 1; }
 

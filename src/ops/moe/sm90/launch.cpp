@@ -1,5 +1,7 @@
 #include "ops/moe/sm90/launch.h"
 
+#include <algorithm>
+
 #include "ops/grouped/sm90/launch.h"
 #include "ops/moe/sm90/params.h"
 
@@ -8,6 +10,7 @@ namespace {
 
 // With more, the results fill L2, and it drops weights that were read ahead before they are used.
 constexpr int kMostTokensStreamed = 128;
+constexpr int kMostWavesOfRest = 4;
 
 // The sort writes x in the orders that the weights ask for.
 ExpertsParams with_needed_copies(ExpertsParams p) {
@@ -29,28 +32,31 @@ grouped::sm90::Layer layer_of(device::Device& gpu, const ProductCall& call, cons
   return grouped::sm90::gated_layer(gpu, x, weights.gate_up, {groups, 2 * weights.width, p.hidden});
 }
 
-// While the weights' bytes decide, as a shared expert's in FP8 do beside MXFP4.
-bool has_larger_shared_tiles(const ProductCall& call) {
+// How many more routed tiles would fit in the time of a shared one, while the weights are streamed. Its bytes
+// decide, and with scales for each 32 of K its rows too.
+uint32_t waves_of_rest(const ProductCall& call) {
   const ExpertsParams& p = call.params;
-  const auto bits_a_weight = [&](const Weights& weights) {
+  if (p.has_shared == 0 || p.tokens > kMostTokensStreamed) return 0;
+  const auto cost = [&](const Weights& weights, int rows) {
     const bool is_down = call.layer == Layers::kDown;
-    return (is_down ? weights.width : p.hidden) *
-           ((is_down ? weights.down : weights.gate_up).is_mxfp4() ? 4 : 8);
+    const Operand& operand = is_down ? weights.down : weights.gate_up;
+    const bool is_fine = operand.format.block.depth_log2 == gemm::k1x32.depth_log2;
+    const int weight = operand.is_mxfp4() ? 1 : is_fine ? std::clamp(ceil_div(rows, 16) + 1, 2, 5) : 2;
+    return weight * (is_down ? weights.width : p.hidden);
   };
-  return p.has_shared != 0 && bits_a_weight(p.shared) >= 2 * bits_a_weight(p.routed);
+  return std::clamp(cost(p.shared, p.tokens) / std::max(cost(p.routed, 1), 1) - 1, 0, kMostWavesOfRest);
 }
 
 Arguments arguments(device::Device& gpu, int blocks, const ProductCall& call) {
   const ExpertsParams& p = call.params;
   const bool is_down = call.layer == Layers::kDown;
-  const bool streams = p.tokens <= kMostTokensStreamed;
   return {.product = {.layers = {layer_of(gpu, call, p.routed, p.experts),
                                  layer_of(gpu, call, p.shared, p.has_shared)},
                       .groups = p.experts,
                       .blocks = grouped::sm90::divisor(blocks),
                       .early_stages = is_down ? 4U : 2U,  // more would hold up the sort
-                      .streams_weights = streams ? 1 : 0,
-                      .second_is_slow = streams && has_larger_shared_tiles(call) ? 1 : 0,
+                      .streams_weights = p.tokens <= kMostTokensStreamed ? 1 : 0,
+                      .waves_of_rest = waves_of_rest(call),
                       .split_rows = p.batch_invariant != 0 ? 0 : p.split_rows(),
                       .partials = p.partials,
                       .tickets = p.tickets + (is_down ? kTickets / 2 : 0)},
