@@ -18,7 +18,8 @@ _PATTERNS = {
     "attention": r"attn|mla|rope|indexer|compress|mqa|per_?row|persistent_topk|cooperative_topk"
     r"|kda|conv1d|delta_rule|kpool",
     "experts' products": r"^moe_\w*(narrow|wide|product)|humming|marlin_moe|fused_moe_kernel|GemmType\)[125]",
-    "routing, sorting and sums": r"moe(?!_portable_logits)|topk|expert|silu|swiglu|act_and_mul|ep_scatter|ep_gather",
+    "routing, sorting and sums": r"moe(?!_portable_logits)|topk|expert|silu|swiglu|act_and_mul"
+    r"|ep_scatter|ep_gather",
     "casts": r"^fp8_\w*cast|quant|scale_1x128",
     "dense FP8 products": r"^fp8_|fp8_gemm|gemm_sm90_fp8|fp8_bmm|scaled_mm|float_e4m3|mxfp8gemv",
     "bf16 products": r"logits|nvjet|cublas|gemm|gemv|xmma|splitk",
