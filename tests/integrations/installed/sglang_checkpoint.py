@@ -4,6 +4,7 @@ It has V4-Flash's widths, with fewer and narrower experts. Its three layers rout
 changes a token's experts, and each has another kind of attention.
 """
 
+import dataclasses
 import json
 import zlib
 from collections.abc import Iterator
@@ -45,9 +46,9 @@ _SIZES = {
 Tensors = Iterator[tuple[str, Tensor]]
 
 
-def write(name: str, folder: Path) -> Path:
+def write(name: str, scale_fmt: str | None, folder: Path) -> Path:
     """In the formats of the one-layer checkpoint of that name."""
-    formats = CHECKPOINTS[name]
+    formats = dataclasses.replace(CHECKPOINTS[name], scale_fmt=scale_fmt)
     (folder / "config.json").write_text(json.dumps(formats.config() | _SIZES))
     save_file(dict(_model(formats)), folder / "model.safetensors")
     return folder

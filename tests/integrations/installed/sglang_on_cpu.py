@@ -113,6 +113,7 @@ def moe_error(model, case):
     """
     from sglang.srt.layers.moe.topk import StandardTopKOutput
 
+    case = case.replace(scale_format=None)  # on Hopper, SGLang's own experts do not go by `scale_fmt`
     block, ids, shares = moe_block(model), case.ids, case.shares
     if block.num_fused_shared_experts:
         ids = torch.nn.functional.pad(ids, (0, 1), value=block.config.n_routed_experts)

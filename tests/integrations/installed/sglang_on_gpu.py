@@ -1,6 +1,6 @@
 """A program that starts SGLang's engine on a checkpoint, and saves the tokens and scores that it gives.
 
-Its arguments are the checkpoint's folder, the file to write, and more of the engine's arguments in JSON.
+Its arguments are the checkpoint's folder and the file to write.
 """
 
 import json
@@ -79,11 +79,11 @@ def _measure(engine: Any) -> dict[str, list[Any]]:
     }
 
 
-def main(checkpoint: str, results: str, arguments: str) -> None:
+def main(checkpoint: str, results: str) -> None:
     os.environ.update(_ENVIRONMENT)
     import sglang
 
-    engine = sglang.Engine(model_path=checkpoint, **_ARGUMENTS | json.loads(arguments))
+    engine = sglang.Engine(model_path=checkpoint, **_ARGUMENTS)
     try:
         Path(results).write_text(json.dumps(_measure(engine)))
     finally:

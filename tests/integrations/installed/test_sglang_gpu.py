@@ -35,15 +35,16 @@ class Setup(NamedTuple):
     settings: dict[str, str]
     stock_settings: dict[str, str]
     linear_layers: set[str]
+    scale_fmt: str | None = "ue8m0"
 
 
 _DENSE = {"wqkv_a", "wq_b", "wo_b", "gate_up_proj", "down_proj"}
 _SETUPS = {
-    "V4 base": Setup({"SGLANG_ENABLE_JIT_DEEPGEMM": "0"}, {}, _DENSE),
+    # Without DeepGEMM, SGLang's products would ignore a `scale_fmt`.
+    "V4 base": Setup({"SGLANG_ENABLE_JIT_DEEPGEMM": "0"}, {}, _DENSE, scale_fmt=None),
     # SGLang's own back end for MXFP4 takes many minutes to compile, so stock widens the experts to FP8.
     "V4": Setup({"SGLANG_OPT_FP8_WO_A_GEMM": "1"}, {"SGLANG_DSV4_FP4_DEQUANT": "1"}, _DENSE | {"wo_a"}),
 }
-_STOCK_ARGUMENTS = {"fp8_gemm_runner_backend": "triton"}  # which compiles in a fraction of DeepGEMM's time
 
 
 @dataclass
@@ -77,10 +78,9 @@ def _started(checkpoint: Path, setup: Setup, kind: str) -> Iterator[Engine]:
     folder = checkpoint.with_name(f"{checkpoint.name}-{kind}")
     folder.mkdir()
     own = {"SENNIT_PLUGINS": ""} | setup.stock_settings if kind == "stock" else {"SENNIT_PLUGINS": "all"}
-    arguments = json.dumps(_STOCK_ARGUMENTS if kind == "stock" else {})
     with (folder / "engine.log").open("w") as log:
         process = subprocess.Popen(
-            [sys.executable, sglang_on_gpu.__file__, checkpoint, folder / "results.json", arguments],
+            [sys.executable, sglang_on_gpu.__file__, checkpoint, folder / "results.json"],
             env=os.environ | setup.settings | own,
             stdout=log,
             stderr=subprocess.STDOUT,
@@ -106,7 +106,7 @@ def engines(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engines]:
         started = {}
         for name, setup in _SETUPS.items():
             folder = tmp_path_factory.mktemp(name.replace(" ", "-"), numbered=False)
-            checkpoint = sglang_checkpoint.write(name, folder)
+            checkpoint = sglang_checkpoint.write(name, _SETUPS[name].scale_fmt, folder)
             for kind in ("sennit", "stock"):
                 started[name, kind] = stack.enter_context(_started(checkpoint, setup, kind))
         yield started

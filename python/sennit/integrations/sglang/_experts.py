@@ -17,7 +17,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
 from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
 
-from sennit import fp8, moe
+from sennit import moe
 from sennit.integrations import _support
 from sennit.moe import _weights
 
@@ -64,7 +64,6 @@ def _obstacles(layer: Any, config: Any) -> Iterator[str | None]:
 @dataclass
 class _QuantInfo(MoeQuantInfo):
     weights: moe.Experts
-    scale_format: fp8.ScaleFormat | None
 
 
 class SennitMoEMethod(FusedMoEMethodBase):
@@ -74,7 +73,6 @@ class SennitMoEMethod(FusedMoEMethodBase):
 
     def __init__(self, config: Any) -> None:
         self.quant_config, self._loader = config, Fp8MoEMethod(config)
-        self._scale_format = _support.scale_format(config.scale_fmt)
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         is_mxfp4 = self.quant_config.is_fp4_experts
@@ -94,7 +92,7 @@ class SennitMoEMethod(FusedMoEMethodBase):
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         gate_up_scale, down_scale = (getattr(layer, name) for name in _SCALES)
         weights = _support.experts_of(layer.w13_weight, gate_up_scale, layer.w2_weight, down_scale)
-        return self.runner.run(dispatch_output, _QuantInfo(weights, self._scale_format))
+        return self.runner.run(dispatch_output, _QuantInfo(weights))
 
 
 class _RunnerCore(DispatchMoeRunnerCore):
@@ -112,7 +110,6 @@ class _RunnerCore(DispatchMoeRunnerCore):
         moe.experts(
             *(x, quant_info.weights, routing.topk_ids, routing.topk_weights.float()),
             swiglu_limit=runner_config.swiglu_limit,
-            scale_format=quant_info.scale_format,
             out=out,
             batch_invariant=is_batch_invariant_mode_enabled(),
         )
