@@ -1,6 +1,7 @@
 """Ranks in this process: threads on the CPU, and streams on disjoint SMs of a GPU."""
 
 import functools
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -88,9 +89,11 @@ def capture(body):
     """On the current stream, and without the device-wide wait of torch.cuda.graph."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
+    gc.disable()  # collecting an earlier test's graph would spoil the capture
     try:
         return graph, body()
     finally:
+        gc.enable()
         graph.capture_end()
 
 
