@@ -58,12 +58,12 @@ def part_obstacle(part: str, parts: Parts) -> str | None:
 
 
 def report(
-    library: str, parts: Parts, findings: Iterable[_report.Finding], boundary_left: str | None
+    library: str, parts: Parts, findings: Iterable[_report.Finding], boundary_note: str | None
 ) -> None:
-    """Logs what is served in a model. `boundary_left` says what the engine keeps even with `mhc` on."""
+    """Logs what is served in a model. `boundary_note` says who has the boundary where `mhc` is on."""
     if reason := part_obstacle("mhc", parts):
-        boundary_left = f"Sennit leaves the mHC boundary to {library}, because {reason}."
-    lines = [_report.text(library, findings), boundary_left]
+        boundary_note = f"Sennit leaves the mHC boundary to {library}, because {reason}."
+    lines = [_report.text(library, findings), boundary_note]
     _report.logger(library.lower()).info("\n".join(filter(None, lines)))
 
 

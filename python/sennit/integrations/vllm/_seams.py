@@ -56,12 +56,16 @@ def _router_logits(forward: Callable[[Tensor], Any], gate: Any, x: Tensor) -> An
     return moe.logits(x, gate.weight.data), None
 
 
+def _sennits_method(runner: Any) -> _experts.SennitMoEMethod | None:
+    method = getattr(getattr(runner, "routed_experts", None), "quant_method", None)
+    return method if isinstance(method, _experts.SennitMoEMethod) else None
+
+
 def _serves_top_k(runner: Any) -> bool:
     """Whether Sennit has the experts, and the router asks nothing of `dsv4_topk` that `moe.route` lacks."""
-    method = getattr(getattr(runner, "routed_experts", None), "quant_method", None)
     router: Any = getattr(runner, "router", None)
     return (
-        isinstance(method, _experts.SennitMoEMethod)
+        _sennits_method(runner) is not None
         and type(router) is FusedTopKBiasRouter
         and router.scoring_func == "sqrtsoftplus"
         and router._hash_indices_table is None
@@ -101,9 +105,9 @@ def _hand_over_fp8(layer: Any) -> None:
 
 def _can_fold(block: Any) -> bool:
     """Whether the experts' sum is the block's whole result, with no collective after it."""
-    method = getattr(getattr(block.experts, "routed_experts", None), "quant_method", None)
+    method = _sennits_method(block.experts)
     return (
-        isinstance(method, _experts.SennitMoEMethod)
+        method is not None
         and method.shared_expert is not None
         and (method.moe.tp_size, method.moe.ep_size) == (1, 1)
     )
