@@ -20,6 +20,7 @@ from typing import Any
 import pytest
 
 from sennit.bench.engine.model import tokens
+from sennit.bench.engine.results import Accuracy
 from sennit.bench.engine.vllm import ENVIRONMENT
 
 from . import random_v4
@@ -113,10 +114,6 @@ def complete(port: int, prompt: list[int], count: int) -> tuple[list[int], list[
     return prompt + choice["token_ids"], values
 
 
-def distance(first: list[float], second: list[float]) -> float:
-    return statistics.fmean(abs(a - b) for a, b in zip(first, second, strict=True))
-
-
 @pytest.mark.gpu
 def test_requests_of_mixed_lengths_get_at_once_what_they_get_alone(tmp_path: Path) -> None:
     """Alone, the generated tokens are given too. So a prefill checks the decode steps' graphs."""
@@ -127,7 +124,7 @@ def test_requests_of_mixed_lengths_get_at_once_what_they_get_alone(tmp_path: Pat
         ask(port, "/health")
 
     distances = {
-        length: (distance(first, second), distance(first[-GENERATED:], second[-GENERATED:]))
+        length: (Accuracy(first, second).noise, Accuracy(first[-GENERATED:], second[-GENERATED:]).noise)
         for length, (_, first), second in zip(LENGTHS, together, alone, strict=True)
     }
     print("By the prompt's length, the distances of all tokens and of the generated ones:", distances)
