@@ -9,25 +9,24 @@ from pathlib import Path
 import pytest
 
 import sennit
-from sennit import pack
+from sennit import pack, tune
 from sennit.cli import main
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
 SENNIT = Path(sennit.__file__).with_name("__main__.py")
 
 
-def torchrun(*arguments, options=()):
+def torchrun(*arguments, options=(), ranks=2, status=0, environment=None):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command += ["--start-method", "fork", "--run-path"]  # so that PyTorch is imported once
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
-        [*command, *options, "--nproc-per-node", "2", *arguments],
-        env=environment,
+        [*command, *options, "--nproc-per-node", str(ranks), *arguments],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", **(environment or {})},
         capture_output=True,
         text=True,
         timeout=200,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     return done.stdout
 
 
@@ -37,37 +36,56 @@ def test_the_example():
     assert float(printed.partition("relative difference from one rank: ")[2].split()[0]) < 2e-2
 
 
-def test_the_benchmark_runs_beside_torch_distributed(tmp_path):
+def bench_on_the_cpu(tmp_path, *options):
+    """Its one row's shape, the contenders that were right and so were timed, and what it printed."""
     path = tmp_path / "comm.json"
-    printed = torchrun(SENNIT, "bench", "comm", "--device", "cpu", "--bytes", "4096", "--json", path)
+    printed = torchrun(SENNIT, "bench", "comm", "--device", "cpu", *options, "--json", path)
     (row,) = json.loads(path.read_text())["rows"]
-    assert row["shape"] == {"bytes": 4096, "ranks": 2}
-    assert {name for name, result in row["results"].items() if result["microseconds"]} == {
-        "sennit",
-        "registered",
-        "gloo",
-    }
+    return row["shape"], {name for name, result in row["results"].items() if result["microseconds"]}, printed
+
+
+def test_the_benchmark_runs_beside_torch_distributed(tmp_path):
+    shape, timed, printed = bench_on_the_cpu(tmp_path, "--bytes", "4096")
+    assert shape == {"bytes": 4096, "ranks": 2}
+    assert timed == {"sennit", "registered", "gloo"}
     assert printed.count("Against gloo") == 1
 
 
+def test_the_sharded_boundary_is_timed_beside_its_calls(tmp_path):
+    options = ["--collective", "post_pre_sharded", "--tokens", "3", "--hidden", "128", "--quant", "1x32"]
+    shape, timed, _ = bench_on_the_cpu(tmp_path, *options, "--mode", "shifted")
+    assert shape == {"T": 3, "H": 128, "ranks": 2}
+    assert timed == {"sennit", "three-calls", "four-calls", "unsharded", "gloo", "gloo-unsharded"}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("collective", ["all_reduce", "all_gather", "reduce_scatter", "post_pre"])
+@pytest.mark.parametrize(
+    "collective",
+    [
+        "all_reduce",
+        "all_gather",
+        "reduce_scatter",
+        "post_pre",
+        "post_pre_sharded",
+        "post_pre_sharded --quant 1x128",
+    ],
+)
 def test_the_benchmark_on_one_gpu(tmp_path, collective):
-    table = tmp_path / "tuned.csv"
-    options = [
-        "--collective",
-        collective,
-        "--ranks",
-        "2",
-        "--bytes",
-        "4096",
-        "--tokens",
-        "3",
-        "--table",
-        str(table),
-    ]
-    assert main(["bench", "comm", *options]) == 0
-    assert [call.op for call in pack.read_calls(table)] == [f"comm.{collective}"]
+    table, path = tmp_path / "tuned.csv", tmp_path / "comm.json"
+    options = ["--ranks", "2", "--bytes", "4096", "--tokens", "3", "--table", str(table), "--json", str(path)]
+    assert main(["bench", "comm", "--collective", *collective.split(), *options]) == 0
+    assert [call.op for call in pack.read_calls(table)] == [f"comm.{collective.split()[0]}"]
+    (row,) = json.loads(path.read_text())["rows"]
+    assert [result["failure"] for result in row["results"].values() if result["failure"]] == []
+
+
+@pytest.mark.parametrize("op", ["comm.post_pre", "comm.post_pre_sharded"])
+def test_a_boundary_is_explained_and_left_to_the_benchmark_to_tune(op, capsys):
+    assert main(["explain", op, "--target", "sm_90a", "--sm-count", "132", "--json"]) == 0
+    reports = json.loads(capsys.readouterr().out)
+    assert {(report["op"], report["shape"]["ranks"]) for report in reports} == {(op, 2), (op, 8)}
+    with pytest.raises(ValueError, match=f"--collective {op.removeprefix('comm.')} --table"):
+        tune.family_of(op).prepare(op, reports[0]["shape"], None)
 
 
 def kernel_for(ranks, size):

@@ -24,8 +24,6 @@ _GRAPH_SECONDS = 2e-3  # long enough to hide the launch of the graph itself
 _MOST_CALLS = 256
 _FEWEST_SAMPLES = 5
 _MOST_SAMPLES = 101
-_CALLS_IN_STEP = 128
-_SAMPLES_IN_STEP = 9
 _QUEUED_CALLS = 200  # the driver holds several times as many launches before it makes the host wait
 _CYCLES_A_CALL = 40_000  # more than the host takes to queue one
 _HEAD_START_CYCLES = 20_000_000  # for the host, which submits every rank's replays
@@ -109,29 +107,34 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def measure_in_step(ranks: Sequence[tuple[torch.cuda.Stream | None, Sequence[Call]]]) -> float:
+def measure_in_step(
+    ranks: Sequence[tuple[torch.cuda.Stream | None, Sequence[Call]]], least_calls: int, sample_count: int
+) -> float:
     """`measure` for collectives. Each rank of this process has a stream, None on the CPU, and its calls.
 
     The number of calls depends on no clock, so ranks in other processes make just as many.
     """
-    rounds = math.ceil(_CALLS_IN_STEP / len(ranks[0][1]))
+    rounds = math.ceil(least_calls / len(ranks[0][1]))
     count = rounds * len(ranks[0][1])
     with torch.inference_mode():
         if ranks[0][0] is None:
             ((_, calls),) = ranks
-            samples = [_wall_seconds(list(calls) * rounds) for _ in range(_SAMPLES_IN_STEP)]
+            samples = [_wall_seconds(list(calls) * rounds) for _ in range(sample_count)]
         else:
+            torch.cuda.empty_cache()  # as in _fill_graph
             graphs = []
             for stream, calls in ranks:
                 with torch.cuda.stream(stream):
-                    graphs.append((stream, _capture(list(calls) * rounds)))
-            samples = _replays_in_step(graphs)
+                    graphs.append((stream, capture(list(calls) * rounds)))
+            samples = _replays_in_step(graphs, sample_count)
     return 1e6 * statistics.median(samples) / count
 
 
-def _replays_in_step(graphs: Sequence[tuple[torch.cuda.Stream | None, torch.cuda.CUDAGraph]]) -> list[float]:
+def _replays_in_step(
+    graphs: Sequence[tuple[torch.cuda.Stream | None, torch.cuda.CUDAGraph]], count: int
+) -> list[float]:
     """The first rank's seconds for each replay. Every replay waits for all ranks, and none for the host."""
-    ends = [torch.cuda.Event(enable_timing=True) for _ in range(_SAMPLES_IN_STEP + 1)]
+    ends = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
     with torch.cuda.stream(graphs[0][0]):
         torch_private.spin(_HEAD_START_CYCLES)
     for end in ends:
@@ -168,15 +171,16 @@ def _fill_graph(calls: Sequence[Call]) -> tuple[torch.cuda.Stream, torch.cuda.CU
     stream.wait_stream(caller)
     with torch.cuda.stream(stream):
         calls[0]()  # a peer may compile on its first call
-        graph = _capture(calls)
+        graph = capture(calls)
         _replay_seconds(graph)
         rounds = max(1, min(int(_GRAPH_SECONDS / _replay_seconds(graph)), _MOST_CALLS // len(calls)))
         if rounds > 1:
-            graph = _capture(list(calls) * rounds)
+            graph = capture(list(calls) * rounds)
         return stream, graph, rounds
 
 
-def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    """On the current stream, which must not be the default one."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     collecting = gc.isenabled()

@@ -24,6 +24,12 @@ class Ranks:
     comms: Sequence[Communicator]
     streams: Sequence[torch.cuda.Stream | None]
     backend: str | None  # of torch.distributed, where the others are processes
+    calls: int = 128  # in a sample, unless they are large
+    samples: int = 9
+
+    @property
+    def device(self) -> torch.device:
+        return self.comms[0].device
 
     @property
     def world_size(self) -> int:
@@ -42,20 +48,23 @@ class Ranks:
         return outputs
 
     def time(
-        self, function: Callable[[Communicator, Inputs], object], copies: Sequence[Sequence[Inputs]]
+        self,
+        function: Callable[[Communicator, Inputs], object],
+        copies: Sequence[Sequence[Inputs]],
+        count: int,
     ) -> float:
-        """`copies` holds, for each rank, the inputs to rotate over."""
+        """`copies` holds, for each rank, the inputs to rotate over. A sample has at least `count` calls."""
         calls = [
             [functools.partial(function, comm, inputs) for inputs in own]
             for comm, own in zip(self.comms, copies, strict=True)
         ]
-        microseconds = timer.measure_in_step(list(zip(self.streams, calls, strict=True)))
+        microseconds = timer.measure_in_step(list(zip(self.streams, calls, strict=True)), count, self.samples)
         self._synchronize()
         return self.largest(microseconds)
 
     def largest(self, value: float) -> float:
         """Over all processes, so that they all decide alike. A NaN counts as infinite."""
-        values = torch.tensor([value], dtype=torch.float64, device=self.comms[0].device).nan_to_num(torch.inf)
+        values = torch.tensor([value], dtype=torch.float64, device=self.device).nan_to_num(torch.inf)
         if self.backend is not None:
             dist.all_reduce(values, dist.ReduceOp.MAX)
         return float(values)

@@ -74,9 +74,9 @@ class Problem:
 
     def copies(self, device: torch.device) -> list[Inputs]:
         generator = torch.Generator(device).manual_seed(0)
-        return [self._inputs(generator) for _ in range(timer.copies_needed(self.bytes_read, device))]
+        return [self.draw(generator) for _ in range(timer.copies_needed(self.bytes_read, device))]
 
-    def _inputs(self, generator: torch.Generator) -> Inputs:
+    def draw(self, generator: torch.Generator) -> Inputs:
         def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.randn(shape, dtype=dtype, device=generator.device, generator=generator)
 
