@@ -150,22 +150,26 @@ def _table(report: Report) -> Table:
 
 
 def write_json(report: Report, path: Path) -> None:
-    path.write_text(json.dumps(_saved(report), indent=2) + "\n")
+    path.write_text(json.dumps(as_json(report), indent=2) + "\n")
 
 
 def write_parts(reports: Mapping[str, Report], path: Path) -> None:
     """Several reports in one file, each under its name."""
-    path.write_text(json.dumps({name: _saved(part) for name, part in reports.items()}, indent=2) + "\n")
+    path.write_text(json.dumps({name: as_json(part) for name, part in reports.items()}, indent=2) + "\n")
 
 
-def _saved(report: Report) -> dict[str, Any]:
+def as_json(report: Report) -> dict[str, Any]:
     return {**dataclasses.asdict(report), "speedups": report.speedups()}
+
+
+def from_json(saved: dict[str, Any], peers: Collection[str] | None = None) -> Report:
+    return Report(saved["title"], Machine(**saved["machine"]), [_row(row, peers) for row in saved["rows"]])
 
 
 def read_json(
     paths: Sequence[Path], peers: Collection[str] | None, sizes: Mapping[str, Collection[int] | None]
 ) -> list[Report]:
-    """What `write_json` or `write_parts` wrote, cut down to these peers and sizes.
+    """What `write_json` or `write_parts` wrote, or a file's "tables", cut down to these peers and sizes.
 
     Files with one title make one report, in which the last row of a shape stands.
     """
@@ -177,11 +181,10 @@ def read_json(
     for path in paths:
         try:
             data = json.loads(path.read_text())
-            for saved in [data] if "rows" in data else data.values():
-                found = reports.setdefault(
-                    saved["title"], Report(saved["title"], Machine(**saved["machine"]))
-                )
-                rows = [*found.rows, *(_row(row, peers) for row in saved["rows"])]
+            for saved in [data] if "rows" in data else data.get("tables", data).values():
+                part = from_json(saved, peers)
+                found = reports.setdefault(part.title, Report(part.title, part.machine))
+                rows = [*found.rows, *part.rows]
                 found.rows = list({shape_text(row.shape): row for row in rows if wanted(row)}.values())
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path}: expected a table of times as --json writes it ({error!r})") from None

@@ -28,7 +28,8 @@ _SUITES = {
     "model": "model.suite",
     "engine": "engine.suite",
 }
-_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "post_pre")
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "post_pre", "post_pre_sharded")
+_REPORT_OPTIONS = ("quick", "steps", "step_timeout")
 _MOE_CASES = ("mxfp4-experts", "mxfp4-width", "fp8-experts", "fp8-width", "route")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _HIDDEN_STEP = 128  # the peers' tiles and FP8 groups
@@ -96,16 +97,34 @@ def register(subparsers: Any) -> None:
         help="the weights' format and what the ranks split, or the router; default: all",
     )
     comm = parser.add_argument_group(
-        "comm", "Run it under torchrun, or give --ranks. post_pre takes mhc's too."
+        "comm", "Run it under torchrun, or give --ranks. The boundaries take mhc's too."
     )
     comm.add_argument("--collective", choices=_COLLECTIVES, default="all_reduce", help="default: %(default)s")
     comm.add_argument("--bytes", type=_sizes(2), metavar="N,N", help="of each rank's input")
     comm.add_argument("--ranks", type=_sizes(1), metavar="N,N", help="in this process, on parts of one GPU")
     comm.add_argument("--table", type=_output, metavar="FILE", help="time each kernel, and record the best")
+    _add_report_arguments(parser.add_argument_group("comm --report", "Under torchrun, with 2 to 8 ranks."))
     parser.add_argument_group("partition", "--tokens and --hidden size the transformer that is trained.")
     parser.add_argument_group("model", "transformers' DeepSeek-V4, patched; --tokens is a training step's.")
     _add_engine_arguments(parser.add_argument_group("engine", "Steps in vLLM; --tokens gives the batches."))
     parser.set_defaults(run=functools.partial(run, parser))
+
+
+def _add_report_arguments(group: Any) -> None:
+    group.add_argument(
+        "--report", type=Path, metavar="FOLDER", help="test and time every call, and report here"
+    )
+    group.add_argument(
+        "--quick", action="store_true", help="time fewer sizes and calls, and wait out fewer faults"
+    )
+    group.add_argument("--steps", nargs="+", metavar="STEP", help="only these, which a wrong name lists")
+    group.add_argument(
+        "--step-timeout",
+        type=_count,
+        default=180,
+        metavar="SECONDS",
+        help="after which a step has failed, and the next begins; default: %(default)s",
+    )
 
 
 def _add_engine_arguments(group: Any) -> None:
@@ -139,6 +158,11 @@ def _add_engine_arguments(group: Any) -> None:
 def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from sennit.bench import machine, report
 
+    if args.report:
+        return _run_report(parser, args)
+    for name in _REPORT_OPTIONS:
+        if getattr(args, name) != parser.get_default(name):
+            parser.error(f"argument {_flag(name)}: it needs --report")
     if args.saved and args.op == "engine":
         from sennit.bench.engine.suite import show_saved
 
@@ -173,6 +197,25 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             report.show(results, report.console())
         raise
     return _present([results], args.plot)
+
+
+def _run_report(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    from sennit.bench.comm.selftest import protocol, steps, supervisor
+
+    if args.op != "comm":
+        parser.error(f"argument --report: it is for comm, and not for {args.op}")
+    for name, value in vars(args).items():
+        if name not in ("op", "device", "report", *_REPORT_OPTIONS) and value != parser.get_default(name):
+            parser.error(f"argument --report: it chooses what to run and write, and takes no {_flag(name)}")
+    for name in args.steps or ():
+        if name not in steps.STEPS:
+            parser.error(f"argument --steps: expected some of {', '.join(steps.STEPS)}, got {name!r}")
+    names = [name for name in steps.STEPS if name in (args.steps or steps.STEPS)]
+    return supervisor.run(args.report, names, protocol.Settings(args.device, args.quick, args.step_timeout))
+
+
+def _flag(name: str) -> str:
+    return {"saved": "--from", "precompile": "--no-precompile"}.get(name, f"--{name.replace('_', '-')}")
 
 
 def _present(reports: Sequence["Report"], plot: Path | None) -> int:
