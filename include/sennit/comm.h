@@ -83,13 +83,19 @@ SENNIT_API sennit_status sennit_comm_attach(sennit_comm comm, const sennit_comm_
 SENNIT_API sennit_status sennit_comm_release(sennit_comm comm, const sennit_comm_handle* handle);
 
 /* Both tensors are contiguous and on the communicator's device. An x past max_bytes is SENNIT_UNSUPPORTED.
- * An empty x needs no peer and reads no pointer. It counts as a skipped call. */
+ * A call in which every rank's x is empty needs no peer and reads no pointer. It counts as a skipped call. */
 typedef struct sennit_comm_args {
   size_t struct_size;
   void* stream; /* a call on another stream than the last is ordered after it, unless either is captured */
   const DLTensor* x;
   const DLTensor* out;
   int32_t dim; /* negative: from the end. 0 for all_reduce. */
+
+  /* Optional, for all_gather and reduce_scatter: each rank's length along `dim`, from 0 to INT32_MAX. The
+   * list is the same on every rank, and one whose entry is 0 takes part like the others. max_bytes bounds the
+   * largest x of any rank. Equal entries are the same call as none. */
+  const int64_t* sizes;
+  size_t size_count; /* world_size, if there are sizes */
 } sennit_comm_args;
 
 /* x is bf16, fp16 or fp32. `out` has its shape, and may be x itself. */
@@ -98,13 +104,24 @@ SENNIT_API sennit_status sennit_comm_all_reduce(sennit_comm comm, const sennit_c
 /* Joins the ranks' x, of any type of whole bytes, along `dim`. */
 SENNIT_API sennit_status sennit_comm_all_gather(sennit_comm comm, const sennit_comm_args* args);
 
-/* Splits the sum evenly along `dim`, and gives rank r the r-th part. */
+/* Splits the sum along `dim`, evenly or by `sizes`, and gives rank r the r-th part. */
 SENNIT_API sennit_status sennit_comm_reduce_scatter(sennit_comm comm, const sennit_comm_args* args);
 
 /* sennit_mhc_post_pre of the sum of the ranks' args->x, with the same bits as the two calls. On a GPU it is
  * one launch for an x of up to 1.99 MiB whose rows are multiples of 8 bytes. It does not update the
  * residual in place, and takes no x_shares. */
 SENNIT_API sennit_status sennit_comm_post_pre(sennit_comm comm, const sennit_mhc_args* args);
+
+/* The same, with each rank keeping only its own tokens: a reduce-scatter of args->x along its first
+ * dimension, sennit_mhc_post_pre, and a gather of y, y_fp8 and y_scale. So these four hold all tokens, and
+ * the residual and the mixes, given and new, this rank's. The workspace is for this rank's tokens. `sizes` is
+ * as in sennit_comm_args, and may be NULL.
+ *
+ * All ranks ask for the same forms of y. y_scale is dense along its tokens or along its groups, alike on
+ * every rank, and there is no y_shared_scale. On a GPU it is one launch at decoding sizes: see docs/comm.md.
+ */
+SENNIT_API sennit_status sennit_comm_post_pre_sharded(sennit_comm comm, const sennit_mhc_args* args,
+                                                      const int64_t* sizes, size_t size_count);
 
 /* Counts a call that this rank gave up on, say because it was refused. Ranks compare their counts in each
  * call, so one that skipped alone cannot pair its next call with the others' present one. On a GPU the count
@@ -119,7 +136,8 @@ enum {
   SENNIT_COMM_ALL_REDUCE = 0,
   SENNIT_COMM_ALL_GATHER = 1,
   SENNIT_COMM_REDUCE_SCATTER = 2,
-  SENNIT_COMM_POST_PRE = 3
+  SENNIT_COMM_POST_PRE = 3,
+  SENNIT_COMM_POST_PRE_SHARDED = 4
 };
 
 /* For a call that another library will serve, such as one past max_bytes: makes the same comparison as the

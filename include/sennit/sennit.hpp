@@ -167,6 +167,10 @@ class Rank {
   void all_gather(const Args& args) const { check(sennit_comm_all_gather(id_, &args)); }
   void reduce_scatter(const Args& args) const { check(sennit_comm_reduce_scatter(id_, &args)); }
   void post_pre(const mhc::Args& args) const { check(sennit_comm_post_pre(id_, &args)); }
+  // `sizes` is null, or has an entry for each rank.
+  void post_pre_sharded(const mhc::Args& args, const int64_t* sizes = nullptr, size_t size_count = 0) const {
+    check(sennit_comm_post_pre_sharded(id_, &args, sizes, size_count));
+  }
 
  private:
   sennit_comm id_ = 0;

@@ -117,6 +117,14 @@ class TensorShape {
     return d < count_ ? middle_[d] : tail_[d - count_];
   }
 
+  bool operator==(const TensorShape& other) const {
+    if (rank() != other.rank()) return false;
+    for (size_t d = 0; d < rank(); ++d) {
+      if ((*this)[d] != other[d]) return false;
+    }
+    return true;
+  }
+
   [[nodiscard]] std::string text() const {
     std::vector<std::string> sizes(rank());
     for (size_t d = 0; d < rank(); ++d) sizes[d] = format_as((*this)[d]);

@@ -30,6 +30,11 @@ class Outputs {
     return {{tensor->shape, static_cast<size_t>(tensor->ndim)}, symbols()};
   }
 
+  // Of a symbolic field.
+  std::optional<Sizes> sizes(Integers list) {
+    return list ? std::optional(Sizes(*list, symbols())) : std::nullopt;
+  }
+
   virtual DLDataType e4m3() = 0;  // the device's own
   virtual void make(const DLTensor*& field, const Output& output) = 0;
 

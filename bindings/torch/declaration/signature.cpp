@@ -28,7 +28,7 @@ std::string default_text(const Field& option) {
 }
 
 std::string argument_text(const Field& field, char& alias) {
-  std::string text = spelling_of(field.kind).schema;
+  std::string text = field.is_symbolic ? "SymInt" : spelling_of(field.kind).schema;
   if (field.role == Role::kOutput) text += fmt::format("({}!)", alias++);
   if (field.kind == Kind::kIntegers) text += "[]";
   if (field.is_optional) text += "?";

@@ -1,27 +1,31 @@
 // The collectives. `comm` is a sennit_comm.
-#include "declaration/declaration.h"
-#include "ops/comm/shapes.h"
+#include "ops/division.h"
 
 namespace sennit::binding {
 namespace {
 
 struct CommCall : Call, comm::Args {
   int64_t comm = 0;
+  DivisionArguments division;
 
   void make_outputs(Outputs& /*outputs*/) override {}
-  void prepare(Context& context) override { stream = context.stream(); }
+  void prepare(Context& context) override {
+    stream = context.stream();
+    sizes = division.data();
+    size_count = division.count();
+  }
 };
 
 struct Collective final : CommCall {
   int kind = SENNIT_COMM_ALL_REDUCE;
-  int32_t world_size = 1;  // no upper bound: the route through torch.distributed asks for shapes too
 
   void make_outputs(Outputs& outputs) override {
-    if (world_size < 1) fail(SENNIT_INVALID_VALUE, "world_size: expected at least 1, got {}", world_size);
-    const Sizes sizes = outputs.sizes("x", x);
-    if (kind == SENNIT_COMM_ALL_REDUCE) return outputs.make(out, {x->dtype, sizes});
-    const auto shape = kind == SENNIT_COMM_ALL_GATHER ? comm::gathered_shape : comm::scattered_shape;
-    outputs.make(out, {x->dtype, shape(sizes, comm::split_dimension(sizes, dim), world_size)});
+    const Sizes given = outputs.sizes("x", x);
+    if (kind == SENNIT_COMM_ALL_REDUCE) return outputs.make(out, {x->dtype, given});
+    const size_t split = comm::split_dimension(given, dim);
+    const comm::Division ranks = division.read(outputs).value_or(comm::Division(0, 1, std::nullopt));
+    outputs.make(out, {x->dtype, kind == SENNIT_COMM_ALL_GATHER ? ranks.gathered(given, split)
+                                                                : ranks.scattered(given, split)});
   }
 
   sennit_status run() override {
@@ -41,7 +45,7 @@ void declare_collective(const char* name, int kind) {
   op.input("comm", op.call.comm);
   if (kind != SENNIT_COMM_ALL_REDUCE) {
     op.input("dim", op.call.dim);
-    op.selector("world_size", op.call.world_size);
+    op.call.division.declare(op);
   }
   op.output("out", op.call.out, Form::kElements);
 }
@@ -60,6 +64,7 @@ void declare_agree() {
   op.input("comm", op.call.comm);
   op.input("dim", op.call.dim);
   op.input("op", op.call.op);
+  op.call.division.declare_sizes(op);
 }
 
 struct Spoil final : CommCall {

@@ -1,5 +1,6 @@
-// The mHC ops, their backward pass, and the boundary that starts with an all-reduce.
+// The mHC ops, their backward pass, and the boundaries that start with a sum over ranks.
 #include "declaration/declaration.h"
+#include "ops/division.h"
 #include "ops/mhc/options.h"
 #include "ops/mhc/shapes.h"
 
@@ -39,13 +40,17 @@ size_t workspace_for(decltype(sennit_mhc_workspace_size) size, DLDevice device, 
   return bytes;
 }
 
+// What x stands for: itself, the sum of its terms, that of the ranks', or this rank's tokens of that.
+enum class Input : uint8_t { kPlain, kOfTerms, kOfRanks, kSharded };
+
 struct Boundary final : Call, mhc::Args {
   // Python's `quant` and `scale_format` in one number, because AOTInductor's generated code cannot name e8m0.
   enum : int64_t { kNoQuant, kQuant1x128, kQuant1x32, kQuant1x128Ue8m0 };
 
   MhcOp op{};
-  bool reduces = false;  // x is first summed over the ranks of `comm`
+  Input input = Input::kPlain;
   int64_t comm = 0;
+  DivisionArguments division;
   int64_t quant = kNoQuant;
   bool return_y = true;
 
@@ -60,16 +65,18 @@ struct Boundary final : Call, mhc::Args {
     const Shapes shapes = op == MhcOp::kExpandPre
                               ? Shapes::of_expanded(outputs.sizes("x", x), outputs.sizes("fn", fn))
                               : Shapes::of_residual("residual", outputs.sizes("residual", residual));
+    const std::optional<comm::Division> ranks = division.read(outputs);
+    const Shapes of_y = ranks ? ranks->all_tokens(outputs.sizes("x", x), shapes) : shapes;
     if (op != MhcOp::kPre && op != MhcOp::kHead) outputs.make(new_residual, {type(), shapes.residual()});
     if (op == MhcOp::kPost) return;
-    if (return_y) outputs.make(y, {type(), shapes.row()});
+    if (return_y) outputs.make(y, {type(), of_y.row()});
     if (op == MhcOp::kHead) return;
     outputs.make(new_pre_mix, {kFloat32, shapes.mix()});
     outputs.make(new_post_mix, {kFloat32, shapes.mix()});
     outputs.make(new_comb_mix, {kFloat32, shapes.comb_mix()});
     if (quant == kNoQuant) return;
-    outputs.make(y_fp8, {outputs.e4m3(), shapes.row()});
-    const TensorShape scales = shapes.y_scale(quant == kQuant1x32 ? 32 : 128);
+    outputs.make(y_fp8, {outputs.e4m3(), of_y.row()});
+    const TensorShape scales = of_y.y_scale(quant == kQuant1x32 ? 32 : 128);
     outputs.make(y_scale,
                  quant == kQuant1x128 ? Output{kFloat32, scales, kScalePadding} : Output{kE8m0, scales});
   }
@@ -88,7 +95,10 @@ struct Boundary final : Call, mhc::Args {
   }
 
   sennit_status run() override {
-    return reduces ? sennit_comm_post_pre(comm, this) : kForward.at(static_cast<size_t>(op))(this);
+    if (input == Input::kSharded)
+      return sennit_comm_post_pre_sharded(comm, this, division.data(), division.count());
+    return input == Input::kOfRanks ? sennit_comm_post_pre(comm, this)
+                                    : kForward.at(static_cast<size_t>(op))(this);
   }
 
   [[nodiscard]] DLDataType type() const {
@@ -111,15 +121,12 @@ struct Boundary final : Call, mhc::Args {
   }
 };
 
-// What x stands for: itself, the sum of the ranks', or that of its terms. The last two have no gradient.
-enum class Input : uint8_t { kPlain, kOfRanks, kOfTerms };
-
 void declare_boundary(const char* name, MhcOp kind, Input input = Input::kPlain) {
-  const bool reduces = input == Input::kOfRanks;
+  const bool reduces = input == Input::kOfRanks || input == Input::kSharded;
   Declare<Boundary> op(name);
   Boundary& call = op.call;
   call.op = kind;
-  call.reduces = reduces;
+  call.input = input;
   op.declaration.is_collective = reduces;
   const bool mixes = kind == MhcOp::kPostPre || kind == MhcOp::kPost;
   const bool has_x = mixes || kind == MhcOp::kExpandPre;
@@ -151,6 +158,7 @@ void declare_boundary(const char* name, MhcOp kind, Input input = Input::kPlain)
   }
 
   if (reduces) op.input("comm", call.comm);
+  if (input == Input::kSharded) call.division.declare(op);
   if (input == Input::kOfTerms) op.input("x_shares", call.x_shares, Form::kElements);
   op.selector("quant", call.quant);  // in the `_out` form, as in C, y_scale selects the cast
   op.selector("return_y", call.return_y);
@@ -231,6 +239,7 @@ SENNIT_DECLARES void declare_mhc() {
   declare_boundary("sennit_mhc_post", MhcOp::kPost);
   declare_boundary("sennit_mhc_head", MhcOp::kHead);
   declare_boundary("sennit_comm_post_pre", MhcOp::kPostPre, Input::kOfRanks);
+  declare_boundary("sennit_comm_post_pre_sharded", MhcOp::kPostPre, Input::kSharded);
   declare_boundary("sennit_mhc_post_pre_terms", MhcOp::kPostPre, Input::kOfTerms);
   declare_boundary("sennit_mhc_post_terms", MhcOp::kPost, Input::kOfTerms);
   declare_backward();

@@ -68,12 +68,13 @@ class TracedCall final : Outputs {
   }
 
   template <class T>
-  std::optional<T> value(const Field& /*field*/) {
+  std::optional<T> value(const Field& field) {
     if constexpr (std::is_same_v<T, DLDataType>) {
       return code_of(Ref::to(current_));
     } else if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
       T numbers;
-      for (const Ref& item : items(current_)) numbers.push_back(to_integer(item.get()));
+      for (Ref& item : items(current_))
+        numbers.push_back(field.is_symbolic ? code_of_size(field, std::move(item)) : to_integer(item.get()));
       return numbers;
     } else if constexpr (std::is_same_v<T, double>) {
       return std::nullopt;  // no shape depends on one, and asking would fix a symbol's value
@@ -86,6 +87,14 @@ class TracedCall final : Outputs {
   // The types that declarations name. Any other is only passed on, under a code that DLPack does not have.
   static constexpr std::array kNamed{kFloat32, kBFloat16, kE8m0, kE4m3, kInt32};
   static constexpr size_t kOtherTypes = 128;
+
+  // A negative number would pass for a symbol.
+  int64_t code_of_size(const Field& field, Ref item) {
+    const Size size = symbols_.size_of(std::move(item));
+    if (size.is_known_outside(0, INT64_MAX))
+      fail(SENNIT_INVALID_VALUE, "{}: expected each from 0 on, got {}", field.name, size);
+    return size.value();
+  }
 
   DLDataType code_of(Ref type) {
     const size_t index = std::ranges::find(types_, type.get(), &Ref::get) - types_.begin();

@@ -95,6 +95,13 @@ sennit_status sennit_comm_post_pre(sennit_comm comm, const sennit_mhc_args* args
   return comm::with(comm, [=](Communicator& own) { own.post_pre(mhc::read_args(args)); });
 }
 
+sennit_status sennit_comm_post_pre_sharded(sennit_comm comm, const sennit_mhc_args* args,
+                                           const int64_t* sizes, size_t size_count) {
+  return comm::with(comm, [=](Communicator& own) {
+    own.post_pre_sharded(mhc::read_args(args), comm::read_sizes(sizes, size_count));
+  });
+}
+
 sennit_status sennit_comm_skip(sennit_comm comm) {
   return comm::with(comm, [](Communicator& own) { own.skip(std::nullopt); });
 }
@@ -104,9 +111,10 @@ sennit_status sennit_comm_skip_on(sennit_comm comm, void* stream) {
 }
 
 sennit_status sennit_comm_agree(sennit_comm comm, int32_t op, const sennit_comm_args* args) {
-  static_assert(static_cast<int>(Collective::kPostPre) == SENNIT_COMM_POST_PRE);
+  static_assert(static_cast<int>(Collective::kPostPreSharded) == SENNIT_COMM_POST_PRE_SHARDED);
   return comm::with(comm, [=](Communicator& own) {
-    if (op < 0 || op > SENNIT_COMM_POST_PRE) fail(SENNIT_INVALID_VALUE, "op: expected 0 to 3, got {}", op);
+    if (op < 0 || op > SENNIT_COMM_POST_PRE_SHARDED)
+      fail(SENNIT_INVALID_VALUE, "op: expected 0 to 4, got {}", op);
     own.agree(static_cast<Collective>(op), comm::read_args(args));
   });
 }

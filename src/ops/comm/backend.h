@@ -6,7 +6,7 @@
 #include "device/sharing.h"
 #include "ops/comm/check.h"
 #include "ops/comm/handle.h"
-#include "ops/mhc/check.h"
+#include "ops/comm/sharded.h"
 
 namespace sennit::comm {
 
@@ -30,6 +30,7 @@ class Backend {
   // Each either throws with nothing published, or takes its turn. A fault then shows in `report`.
   virtual void run(const Call& call) = 0;
   virtual void post_pre(const Call& call, mhc::CheckedCall& boundary, const sennit_mhc_args& args) = 0;
+  virtual void post_pre_sharded(ShardedBoundary& boundary, const sennit_mhc_args& args) = 0;
 
   // Counts calls that did not run, in their place on the stream. `skip_unordered` has no stream: it fails the
   // communicator if a replay could come before the next call, and else leaves the count to that call.
@@ -67,7 +68,7 @@ std::vector<device::Memory> open_windows(std::span<const Handle> ranks, device::
 // In one shot, peers would read a registered x while its owner overwrites it.
 inline Source source_for(const Call& call, Algorithm algorithm) {
   const bool lends = algorithm == Algorithm::kPullTwoShot ||
-                     (algorithm == Algorithm::kPullOneShot && call.x.data != call.out.data);
+                     (algorithm == Algorithm::kPullOneShot && call.operands.whole != call.operands.own.data);
   return lends ? call.source : Source{};
 }
 

@@ -1,12 +1,8 @@
 #include "ops/comm/catalog.h"
 
-#include <fmt/format.h>
 #include <sennit/comm.h>
 
-#include "core/tensor.h"
 #include "ops/comm/portable/launch.h"
-#include "ops/comm/sm90/launch.h"
-#include "ops/mhc/catalog.h"
 
 namespace sennit::comm {
 namespace {
@@ -16,7 +12,6 @@ using pack::KernelSpec;
 using pack::Shape;
 
 enum Column : size_t { kWorld, kBytes };
-enum FusedColumn : size_t { kType, kStreams, kHidden, kFusedWorld, kTokens };
 
 // Packets double the traffic and save two fences and a crossing, so they suit what is bound by latency.
 // One shot sends a shard to each peer, and two shots send under twice the whole.
@@ -25,18 +20,8 @@ constexpr int64_t kMostTwoShotBytes = 1 << 20;
 
 int64_t packets_in(int64_t bytes) { return ceil_div<int64_t>(bytes, kPacketBytes); }
 
-bool fits_two_shots(int64_t bytes, int64_t world) {
-  const int64_t packets = packets_in(bytes);
-  return packets < kInboxPackets && world * Owners::of(packets, world).pitch + packets <= kInboxPackets;
-}
-
 constexpr const char* kPush = "ops/comm/portable/push.cu";
 constexpr const char* kPull = "ops/comm/portable/pull.cu";
-
-pack::OpSpec with_protocol(pack::OpSpec spec) {
-  spec.layout_headers.insert(spec.layout_headers.end(), {"ops/comm/protocol.h", "ops/comm/params.h"});
-  return spec;
-}
 
 pack::OpSpec plain_spec(const char* name) {
   pack::OpSpec spec{.name = name,
@@ -124,54 +109,24 @@ auto describe_skip() { return describe_control<SkipParams>("comm.skip", "comm_sk
 auto describe_spoil() { return describe_control<SpoilParams, kSpoilBlocks>("comm.spoil", "comm_spoil"); }
 auto describe_probe() { return describe_control<ProbeParams>("comm.probe", "comm_probe"); }
 
-Type type_of(const Shape& shape) { return static_cast<Type>(shape[kType]); }
-
-Shape boundary_of(const Shape& shape) {
-  return mhc::shape_of(type_of(shape), shape[kStreams], shape[kHidden], shape[kTokens]);
-}
-
-// Each has the reduction order of the mHC kernel that it is made from, and is chosen where that one is.
-void add_sm90_fused(Description<FusedCall>& op, const char* name, Algorithm algorithm, const char* rule) {
-  KernelSpec kernel = mhc::sm90_kernel();
-  kernel.name = name;
-  kernel.source = "ops/comm/sm90/post_pre.cu";
-  kernel.defines = {};
-  kernel.shared_bytes = kFusedSharedBytes;
-  kernel.accepts = [algorithm](const Shape& shape) {
-    return mhc::is_tuned_shape(boundary_of(shape)) &&
-           (algorithm == Algorithm::kPushTwoShot || shape[kFusedWorld] == 2);
-  };
-  kernel.rule += rule;
-  op.add(std::move(kernel), std::bind_front(launch_sm90_fused, algorithm));
-}
-
-KernelSpec portable_fused(Type type) {
-  KernelSpec kernel = mhc::portable_kernel(type, true);
-  kernel.name = fmt::format("comm_post_pre_portable_{}", kTypeLabels.at(static_cast<size_t>(type)));
-  kernel.source = "ops/comm/portable/post_pre.cu";
-  kernel.accepts = [type](const Shape& shape) {
-    return type_of(shape) == type && mhc::is_usual_shape(boundary_of(shape));
-  };
-  return kernel;
-}
-
-Description<FusedCall> describe_fused() {
-  Description<FusedCall> op{with_protocol(mhc::boundary_spec("comm.post_pre"))};
-  op.spec.dimensions.insert(op.spec.dimensions.begin() + kFusedWorld, {.name = "ranks", .most = kMaxRanks});
-  op.spec.probes.clear();
-  add_sm90_fused(op, "comm_post_pre_sm90_one_shot", Algorithm::kPushOneShot, ", on 2 ranks");
-  add_sm90_fused(op, "comm_post_pre_sm90_two_shot", Algorithm::kPushTwoShot, "");
-  for (const Type type : kWideTypes) {
-    op.add(portable_fused(type), launch_portable_fused);
-    for (const int64_t hidden : {104, 4096}) {
-      for (const int world : {2, kMaxRanks})
-        op.spec.probes.push_back(fused_shape_of(type, 4, hidden, world, 1));
-    }
-  }
+Description<ShardedLaunch> describe_idle() {
+  Description<ShardedLaunch> op{plain_spec("comm.idle")};
+  op.spec.layout_headers.emplace_back("ops/mhc/params.h");
+  op.add(for_any_size("comm_post_pre_sharded_idle", "ops/comm/portable/idle.cu", kWorkers), launch_idle);
   return op;
 }
 
 }  // namespace
+
+bool fits_two_shots(int64_t bytes, int64_t world) {
+  const int64_t packets = packets_in(bytes);
+  return packets < kInboxPackets && world * Owners::of(packets, world).pitch + packets <= kInboxPackets;
+}
+
+pack::OpSpec with_protocol(pack::OpSpec spec) {
+  spec.layout_headers.insert(spec.layout_headers.end(), {"ops/comm/protocol.h", "ops/comm/params.h"});
+  return spec;
+}
 
 const CatalogOp<ExchangeCall> kAllReduceOp(describe_all_reduce);
 const CatalogOp<ExchangeCall> kAllGatherOp(describe_all_gather);
@@ -180,12 +135,6 @@ const CatalogOp<ExchangeCall> kAgreeOp(describe_agree);
 const CatalogOp<GpuCall<SkipParams>> kSkipOp(describe_skip);
 const CatalogOp<GpuCall<SpoilParams>> kSpoilOp(describe_spoil);
 const CatalogOp<GpuCall<ProbeParams>> kProbeOp(describe_probe);
-const CatalogOp<FusedCall> kPostPreOp(describe_fused);
-
-bool can_fuse(const Shape& shape) {
-  const int64_t row_bytes = shape[kHidden] * type_bytes(type_of(shape));
-  return mhc::is_usual_shape(boundary_of(shape)) &&
-         fits_two_shots(row_bytes * shape[kTokens], shape[kFusedWorld]);
-}
+const CatalogOp<ShardedLaunch> kIdleOp(describe_idle);
 
 }  // namespace sennit::comm

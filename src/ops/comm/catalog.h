@@ -12,16 +12,15 @@ extern const CatalogOp<ExchangeCall> kAgreeOp;
 extern const CatalogOp<GpuCall<SkipParams>> kSkipOp;
 extern const CatalogOp<GpuCall<SpoilParams>> kSpoilOp;
 extern const CatalogOp<GpuCall<ProbeParams>> kProbeOp;
-extern const CatalogOp<FusedCall> kPostPreOp;
+extern const CatalogOp<ShardedLaunch> kIdleOp;  // a sharded boundary, on a rank with no tokens
 
 // `bytes` is the size of x.
 inline pack::Shape shape_of(int world, int64_t bytes) { return {world, bytes}; }
 
-inline pack::Shape fused_shape_of(Type type, int64_t streams, int64_t hidden, int world, int64_t tokens) {
-  return {static_cast<int64_t>(type), streams, hidden, world, tokens};
-}
+// Whether an inbox holds a two-shot all-reduce of so many bytes.
+bool fits_two_shots(int64_t bytes, int64_t world);
 
-// Whether one launch can serve a boundary of that shape.
-bool can_fuse(const pack::Shape& shape);
+// The same op, with the headers that lay out what ranks share.
+pack::OpSpec with_protocol(pack::OpSpec spec);
 
 }  // namespace sennit::comm

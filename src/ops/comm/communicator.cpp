@@ -149,11 +149,11 @@ void Communicator::release(const Handle& region) {
 
 // Peers still map the old memory if the allocation was freed and another took its address.
 Source Communicator::find_source(const Call& call) {
-  const auto address = reinterpret_cast<uintptr_t>(call.x.data);
+  const auto address = reinterpret_cast<uintptr_t>(call.x.data());
   for (const OwnRegion& own : regions_) {
     const uintptr_t offset = address - own.address;
-    if (address < own.address || offset + call.bytes > own.bytes || offset > UINT32_MAX) continue;
-    if (backend_->sharing().allocation_id(call.x.data) == own.allocation) {
+    if (address < own.address || offset + call.x.size() > own.bytes || offset > UINT32_MAX) continue;
+    if (backend_->sharing().allocation_id(call.x.data()) == own.allocation) {
       return {own.id, static_cast<uint32_t>(offset)};
     }
   }
@@ -195,12 +195,12 @@ void Communicator::take_turn(Call& call, Launch launch) {
 }
 
 void Communicator::run(Collective collective, const sennit_comm_args& args) {
-  Call call = check_call(collective, args, config_, true);
+  Call call = check_call(collective, args, config_);
   take_turn(call, [&] { backend_->run(call); });
 }
 
 void Communicator::agree(Collective collective, const sennit_comm_args& args) {
-  Call call = check_call(collective, args, config_, false);
+  Call call = describe_call(collective, args, config_);
   call.signature.algorithm = Algorithm::kElsewhere;
   take_turn(call, [&] { backend_->run(call); });
 }
@@ -214,8 +214,13 @@ void Communicator::spoil(const sennit_comm_args& args) {
 
 void Communicator::post_pre(const sennit_mhc_args& args) {
   mhc::CheckedCall boundary(mhc::Op::kPostPre, args);
-  Call call = check_boundary_call(args, boundary.params(), config_);
+  Call call = check_boundary_call(Collective::kPostPre, args, std::nullopt, boundary.params(), config_);
   take_turn(call, [&] { backend_->post_pre(call, boundary, args); });
+}
+
+void Communicator::post_pre_sharded(const sennit_mhc_args& args, std::optional<Dims> sizes) {
+  ShardedBoundary boundary(args, sizes, config_);
+  take_turn(boundary.scatter(), [&] { backend_->post_pre_sharded(boundary, args); });
 }
 
 }  // namespace sennit::comm

@@ -33,6 +33,7 @@ class Communicator {
   void agree(Collective collective, const sennit_comm_args& args);
   void spoil(const sennit_comm_args& args);
   void post_pre(const sennit_mhc_args& args);
+  void post_pre_sharded(const sennit_mhc_args& args, std::optional<Dims> sizes);
 
  private:
   struct OwnRegion {

@@ -21,27 +21,43 @@ std::string rank_names(uint32_t fault) {
   return fmt::format("rank{} {}", ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "));
 }
 
-std::string describe(const Signature& call, const Signature& other) {
-  constexpr std::array kNames{"all_reduce", "all_gather", "reduce_scatter", "post_pre"};
-  const char* name = kNames[static_cast<size_t>(call.collective) % kNames.size()];
+std::string describe(Gathered forms) {
+  constexpr std::array kCasts{"", "1x128", "1x32", "1x128 with ue8m0 scales",
+                              "1x128 with ue8m0 scales in fp32"};
+  if (forms.quant == 0) return forms.y != 0 ? " for y" : "";
+  return fmt::format(" for {}y_fp8 in {}{}", forms.y != 0 ? "y and " : "",
+                     kCasts.at(forms.quant % kCasts.size()),
+                     forms.packed_scales != 0 ? " with packed scales" : "");
+}
+
+std::string describe(const Signature& call, const Signature& other, int world) {
+  constexpr std::array kNames{"all_reduce", "all_gather", "reduce_scatter", "post_pre", "post_pre_sharded"};
+  const std::span sizes = std::span(call.sizes).first(world);
+  const bool is_uneven = std::ranges::max(sizes) != 0;
+  const std::string name =
+      fmt::format("{} {}", kNames[static_cast<size_t>(call.collective) % kNames.size()],
+                  is_uneven && call.collective == Collective::kAllGather ? "into" : "of");
   const std::string type = dlpack_type_name({call.type_code, call.type_bits, 1});
-  std::string text = fmt::format("{} of {} in a long shape with the digest {:02x}", name, type,
+  std::string text = fmt::format("{} {} in a long shape with the digest {:02x}", name, type,
                                  fmt::join(call.shape.bytes, ""));
   if (const auto shape = decode(call.shape)) {
     const uint64_t bytes =
         std::accumulate(shape->begin(), shape->end(), uint64_t{call.type_bits} / 8, std::multiplies());
-    text = fmt::format("{} of {} bytes of {} in shape {}", name, bytes, type, dims_text(*shape));
+    text = fmt::format("{} {} bytes of {} in shape {}", name, bytes, type, dims_text(*shape));
   }
   if (call.collective == Collective::kAllGather || call.collective == Collective::kReduceScatter)
     text += fmt::format(" along dimension {}", call.dim);
+  if (is_uneven) text += fmt::format(" with sizes [{}]", fmt::join(sizes, ", "));
+  text += describe(call.gathered);
   if (const auto more = static_cast<int32_t>(call.skipped - other.skipped); more > 0)
     text += fmt::format(" after {} empty or refused calls more than the other", more);
   return text;
 }
 
-std::string mismatch(const Report& report, const std::string& other, int rank) {
-  const std::string ours = describe(report.ours.signature, report.theirs.signature);
-  const std::string theirs = describe(report.theirs.signature, report.ours.signature);
+std::string mismatch(const Report& report, const std::string& other, const sennit_comm_config& config) {
+  const int rank = config.rank;
+  const std::string ours = describe(report.ours.signature, report.theirs.signature, config.world_size);
+  const std::string theirs = describe(report.theirs.signature, report.ours.signature, config.world_size);
   if (ours != theirs) return fmt::format("rank {} called {}, but {} called {}", rank, ours, other, theirs);
   return fmt::format("rank {} and {} chose different kernels for {}; check their arguments, packs and tables",
                      rank, other, ours);
@@ -59,7 +75,7 @@ void throw_if_failed(Report& report, const sennit_comm_config& config) {
       fail(SENNIT_TIMEOUT, "{} did not arrive within the timeout of {} s. {}", ranks, config.timeout_seconds,
            kEnd);
     case Fault::kMismatch:
-      fail(SENNIT_COMM_ERROR, "ranks disagree: {}. {}", mismatch(report, ranks, config.rank), kEnd);
+      fail(SENNIT_COMM_ERROR, "ranks disagree: {}. {}", mismatch(report, ranks, config), kEnd);
     case Fault::kOverlap:
       fail(SENNIT_COMM_ERROR, "{} ran two calls at once; order graph replays that share a communicator. {}",
            ranks, kEnd);

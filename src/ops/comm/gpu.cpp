@@ -4,6 +4,7 @@
 #include "core/status.h"
 #include "ops/comm/backend.h"
 #include "ops/comm/catalog.h"
+#include "ops/comm/fused_catalog.h"
 #include "ops/comm/params.h"
 #include "ops/comm/peer_access.h"
 #include "ops/mhc/catalog.h"
@@ -12,10 +13,9 @@
 namespace sennit::comm {
 namespace {
 
-const CatalogOp<ExchangeCall>& op_of(const Signature& call) {
-  if (call.algorithm == Algorithm::kElsewhere) return kAgreeOp;
-  if (call.collective == Collective::kAllGather) return kAllGatherOp;
-  return call.collective == Collective::kReduceScatter ? kReduceScatterOp : kAllReduceOp;
+const CatalogOp<ExchangeCall>& op_of(const Call& call) {
+  if (call.signature.algorithm == Algorithm::kElsewhere) return kAgreeOp;
+  return call.gathers() ? kAllGatherOp : call.scatters() ? kReduceScatterOp : kAllReduceOp;
 }
 
 class GpuBackend final : public Backend {
@@ -83,30 +83,26 @@ class GpuBackend final : public Backend {
 
   void post_pre(const Call& call, mhc::CheckedCall& boundary, const sennit_mhc_args& args) override {
     const mhc::Params& p = boundary.params();
-    boundary.footprint().workspace(args.workspace, args.workspace_bytes,
-                                   mhc::workspace_needed(where_, p.type, p.tokens, p.streams, p.hidden));
-    gpu_.check();
-    mhc::Placement placement{
-        .stream = call.stream, .sm_count = gpu_.sm_count(call.stream), .workspace = args.workspace};
-    placement.timeout_ns += 2 * channel_.timeout_ns;  // the boundary stands still while a peer is late
-    Call reduction = call;
-    reduction.out = call.x.in(channel_.scratch());
+    const mhc::Placement placement = place(boundary, args);
+    const Call reduction = call.into(channel_.scratch());
+    const pack::Shape shape = fused_shape_of(p.type, p.streams, p.hidden, channel_.world, p.tokens);
+    if (!can_fuse(shape)) return run_in_steps(reduction, p, placement, {});
+    const Chosen kernel = choose(kPostPreOp, shape);
+    in_order(call.stream, [&] { kernel.launch({next_exchange(reduction), {gpu_, p, placement}}); });
+  }
 
-    if (const pack::Shape shape = fused_shape_of(p.type, p.streams, p.hidden, channel_.world, p.tokens);
-        can_fuse(shape)) {
-      const Chosen kernel = choose(kPostPreOp, shape);
-      return in_order(call.stream, [&] { kernel.launch({next_exchange(reduction), {gpu_, p, placement}}); });
-    }
-    mhc::Params reduced = p;
-    reduced.x = reduction.out.data;
-    const Chosen first = choose(reduction);
-    const Chosen second =
-        mhc::catalog_op(mhc::Op::kPostPre)
-            .choose(mhc::shape_of(p.type, p.streams, p.hidden, p.tokens), gpu_, placement.sm_count);
-    in_order(call.stream, [&] {
-      first.launch(next_exchange(reduction));
-      second.launch({gpu_, reduced, placement});
-    });
+  void post_pre_sharded(ShardedBoundary& boundary, const sennit_mhc_args& args) override {
+    const mhc::Params own = boundary.own();
+    const mhc::Placement placement = place(boundary.whole(), args);
+    const Call scatter = boundary.scatter().into(channel_.scratch());
+    const ShardedSize size = ShardedSize::of(boundary, channel_.world);
+    const pack::Shape shape = sharded_shape_of(size, own.streams);
+    if (!can_fuse_sharded(shape) || !size.fits_staging(scatter.bytes, channel_.buffer_bytes))
+      return run_in_steps(scatter, own, placement, boundary.gathers());
+    const Chosen kernel = choose(kShardedOp, shape);
+    const Chosen idle = choose(kIdleOp, shape_of(channel_.world, 1));
+    in_order(args.stream,
+             [&] { kernel.launch({next_exchange(scatter), boundary, {gpu_, own, placement}, idle}); });
   }
 
  private:
@@ -114,7 +110,7 @@ class GpuBackend final : public Backend {
   void prepare() {
     for (const Listing* op : std::initializer_list<const Listing*>{
              &kAllReduceOp, &kAllGatherOp, &kReduceScatterOp, &kAgreeOp, &kPostPreOp, &kSkipOp, &kSpoilOp,
-             &kProbeOp, &mhc::catalog_op(mhc::Op::kPostPre)}) {
+             &kProbeOp, &kShardedOp, &kIdleOp, &mhc::catalog_op(mhc::Op::kPostPre)}) {
       for (const pack::LoadedKernel& kernel : op->load_all(gpu_)) sharing_->preload(kernel.handle);
     }
     gpu_.barrier_state(nullptr);
@@ -129,9 +125,42 @@ class GpuBackend final : public Backend {
     return op.choose(shape, gpu_, all_sms());
   }
 
+  // Unequal shards go by the call in which all are as large as the largest.
   Chosen<ExchangeCall> choose(const Call& call) {
-    const auto bytes = static_cast<int64_t>(std::min<uint64_t>(call.bytes, SENNIT_COMM_MAX_BYTES));
-    return choose(op_of(call.signature), shape_of(channel_.world, bytes));
+    const uint64_t even = call.scatters() ? uint64_t{call.operands.largest} * channel_.world : 0;
+    const auto bytes =
+        static_cast<int64_t>(std::min<uint64_t>(std::max(call.bytes, even), SENNIT_COMM_MAX_BYTES));
+    return choose(op_of(call), shape_of(channel_.world, bytes));
+  }
+
+  mhc::Placement place(mhc::CheckedCall& boundary, const sennit_mhc_args& args) {
+    const mhc::Params& p = boundary.params();
+    boundary.footprint().workspace(args.workspace, args.workspace_bytes,
+                                   mhc::workspace_needed(where_, p.type, p.tokens, p.streams, p.hidden));
+    gpu_.check();
+    mhc::Placement placement{
+        .stream = args.stream, .sm_count = gpu_.sm_count(args.stream), .workspace = args.workspace};
+    placement.timeout_ns += 2 * channel_.timeout_ns;  // the boundary stands still while a peer is late
+    return placement;
+  }
+
+  // A launch each for the reduction, for the boundary of its result and for the gathers that follow.
+  void run_in_steps(const Call& reduction, mhc::Params p, const mhc::Placement& placement,
+                    std::span<const Call> gathers) {
+    p.x = reduction.operands.own.data;
+    const Chosen sum = choose(reduction);
+    std::optional<Chosen<mhc::BoundaryCall>> boundary;
+    if (p.tokens > 0) {
+      boundary = mhc::catalog_op(mhc::Op::kPostPre)
+                     .choose(mhc::shape_of(p.type, p.streams, p.hidden, p.tokens), gpu_, placement.sm_count);
+    }
+    std::array<Chosen<ExchangeCall>, ShardedBoundary::kMostGathers> kernels{};
+    std::ranges::transform(gathers, kernels.begin(), [this](const Call& gather) { return choose(gather); });
+    in_order(placement.stream, [&] {
+      sum.launch(next_exchange(reduction));
+      if (boundary) boundary->launch({gpu_, p, placement});
+      for (size_t i = 0; i < gathers.size(); ++i) kernels.at(i).launch(next_exchange(gathers[i]));
+    });
   }
 
   template <class Launches>

@@ -9,8 +9,7 @@ namespace sennit::comm {
 Params params_for(const ExchangeCall& exchange, Algorithm algorithm) {
   const Call& call = exchange.call;
   Params p{.channel = exchange.channel,
-           .x = call.x,
-           .out = call.out,
+           .operands = call.operands,
            .type = call.type,
            .units = 0,
            .chunk_units = 0,
@@ -23,7 +22,7 @@ Params params_for(const ExchangeCall& exchange, Algorithm algorithm) {
 }
 
 void cut(Params& p, uint32_t unit_bytes, uint32_t granule, uint32_t most_chunks) {
-  p.units = ceil_div(p.x.bytes, unit_bytes);
+  p.units = ceil_div(p.operands.largest, unit_bytes);
   p.chunk_units = round_up(std::max(ceil_div(p.units, most_chunks), 1U), granule);
   p.chunks = std::max(ceil_div(p.units, p.chunk_units), 1U);
   p.owners = Owners::of(p.units, p.channel.world);

@@ -7,6 +7,9 @@
 
 namespace sennit::comm {
 
+// A launch whose blocks draw chunks has a ticket for each chunk and one for each block, under 1024 in all.
+inline constexpr int kMaxFusedBlocks = 256;
+
 struct ExchangeCall {
   device::Device& gpu;
   const Call& call;
@@ -19,6 +22,13 @@ struct ExchangeCall {
 struct FusedCall {
   ExchangeCall exchange;
   mhc::BoundaryCall boundary;
+};
+
+// What a sharded boundary's kernel is given, once the ranks' common plan is made.
+struct ShardedLaunch {
+  const mhc::BoundaryCall& boundary;  // of this rank's tokens
+  const ShardedExchange& exchange;
+  bool pdl;
 };
 
 // Not yet cut.

@@ -33,6 +33,7 @@ struct alignas(256) Window {
   uint64_t tickets;  // see portable/epoch.cuh
   uint64_t skipped;  // counted on the stream, so that a replay sees the empty calls before it
   alignas(128) uint32_t fault;
+  alignas(256) uint64_t roll;  // see sm90/roll_call.cuh
   alignas(128) uint64_t name;  // this and the next are for comm_probe
   uint64_t echoes[kMaxRanks];
   alignas(128) Region regions[kMaxRanks][kMaxRegions];
@@ -78,10 +79,9 @@ struct Owners {
 
 struct Params {
   Channel channel;
-  Shards x;
-  Shards out;
+  Operands operands;
   Type type;
-  uint32_t units;        // the packets or pieces of a shard
+  uint32_t units;        // the packets or pieces of the largest shard
   uint32_t chunk_units;  // of a chunk
   uint32_t chunks;
   Owners owners;  // for a two-shot push
@@ -89,6 +89,37 @@ struct Params {
   [[nodiscard]] SENNIT_INLINE Range chunk(uint32_t index) const {
     return Range{0, units}.run(index, chunk_units);
   }
+};
+
+// How a sharded boundary's y travels. A token's record is its y, its y_fp8 and its scales, in pieces.
+struct Records {
+  uint8_t* y;  // these three are for all tokens
+  uint8_t* y_fp8;
+  mhc::ScaleLayout y_scale;
+  uint32_t first_tokens[kMaxRanks + 1];
+  uint32_t most_tokens;  // of a rank
+
+  uint32_t y_pieces;
+  uint32_t fp8_pieces;
+  uint32_t scale_bytes;  // of a token
+  uint32_t scale_shift;  // one scale has 2^this of them
+  uint32_t pieces;       // from one record to the next
+  uint32_t first;        // where they start: a packet of an inbox, or if they are pulled a piece of staging
+  uint32_t pulled;
+  uint32_t eager;  // whether so few warps receive that each may poll all that it awaits
+
+  [[nodiscard]] SENNIT_INLINE uint32_t row_pieces() const { return y_pieces + fp8_pieces; }
+  [[nodiscard]] SENNIT_INLINE uint32_t scale_pieces() const { return ceil_div(scale_bytes, kPieceBytes); }
+};
+
+// A sharded boundary's two exchanges.
+struct ShardedExchange {
+  Params scatter;  // in pieces. A chunk's length is a power of two.
+  Records records;
+  uint32_t chunk_shift;
+  uint32_t term_pitch;  // from one sender's packets to the next's. It is 0 for a pair, which has one sender.
+  uint32_t first_sum;   // the packet from which the Hopper boundary takes its x
+  uint32_t pulled;
 };
 
 struct SkipParams {
@@ -120,8 +151,18 @@ struct Sm90FusedParams {
 };
 
 struct PortableFusedParams {
-  mhc::portable::Arguments boundary;  // its x is exchange.out, and its inputs are the chunks
-  Params exchange;                    // its `chunks` counts the blocks
+  mhc::portable::Arguments boundary;  // its x is the exchange's result, and its inputs are the chunks
+  Params exchange;
+};
+
+struct Sm90ShardedParams {
+  mhc::sm90::Arguments boundary;
+  ShardedExchange exchange;
+};
+
+struct PortableShardedParams {
+  mhc::portable::Arguments boundary;
+  ShardedExchange exchange;
 };
 
 }  // namespace sennit::comm

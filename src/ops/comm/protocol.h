@@ -12,7 +12,7 @@ namespace sennit::comm {
 inline constexpr int kMaxRanks = 8;
 inline constexpr uint32_t kMaxRegions = 256;  // that one rank has registered at a time
 
-enum class Collective : uint8_t { kAllReduce, kAllGather, kReduceScatter, kPostPre };
+enum class Collective : uint8_t { kAllReduce, kAllGather, kReduceScatter, kPostPre, kPostPreSharded };
 
 enum class Algorithm : uint8_t {
   kPushOneShot,  // data goes to every peer, in packets that carry the epoch
@@ -22,23 +22,37 @@ enum class Algorithm : uint8_t {
   kElsewhere,    // headers alone: another library moves the data
 };
 
-// A shape in 14 bytes, from which a peer can tell it. shape.h writes and reads one.
+// Which boundary kernel an exchange runs inside. Each has its own order of sums.
+enum class Fused : uint8_t { kNone, kSm90, kPortable };
+
+// The forms of y that a sharded boundary gathers.
+struct Gathered {
+  uint8_t y : 1;
+  uint8_t packed_scales : 1;
+  uint8_t quant : 6;  // an mhc::Quant
+
+  bool operator==(const Gathered&) const = default;
+};
+
+// A shape in 13 bytes, from which a peer can tell it. shape_code.h writes and reads one.
 struct ShapeCode {
-  uint8_t bytes[14];
+  uint8_t bytes[13];
 
   bool operator==(const ShapeCode&) const = default;
 };
 
 // What all ranks of a call must agree on.
 struct alignas(8) Signature {
-  ShapeCode shape;    // of x
-  uint8_t type_code;  // and its DLDataType
+  ShapeCode shape;  // of x, or for a gather of unequal parts of its result
+  Gathered gathered;
+  uint8_t type_code;  // x's DLDataType
   uint8_t type_bits;
   uint32_t skipped;  // all the empty or abandoned calls before it. On a GPU the kernel fills it in.
   Collective collective;
   Algorithm algorithm;
-  uint8_t fused;  // which boundary kernel it runs inside, if any
+  Fused fused;
   uint8_t dim;
+  uint32_t sizes[kMaxRanks];  // each rank's length along it. All are 0 if they are equal.
 
   bool operator==(const Signature&) const = default;
 };
@@ -83,26 +97,49 @@ struct Report {
   Header theirs;
 };
 
-// A tensor as one shard for each rank, each of `bytes` in rows of `row_bytes`. For a tensor that is the
-// same for every rank, `step` is 0.
-struct Shards {
+// Some bytes of a tensor, in rows of `row_bytes`.
+struct Shard {
   uint8_t* data;
   uint32_t bytes;
   uint32_t row_bytes;
-  uint32_t step;  // from a shard's row to the next shard's
   uint64_t pitch;
+
+  SENNIT_INLINE static Shard dense(const void* data, uint32_t bytes) {
+    return {static_cast<uint8_t*>(const_cast<void*>(data)), bytes, bytes, bytes};
+  }
 
   [[nodiscard]] SENNIT_INLINE uint32_t row_of(uint32_t byte) const {
     return row_bytes == bytes ? 0 : byte / row_bytes;
   }
-
-  [[nodiscard]] SENNIT_INLINE uint8_t* at(int shard, uint32_t row, uint32_t column) const {
-    return data + row * pitch + uint64_t{step} * shard + column;
+  [[nodiscard]] SENNIT_INLINE uint8_t* at(uint32_t row, uint32_t column) const {
+    return data + row * pitch + column;
   }
+  [[nodiscard]] SENNIT_INLINE uint32_t units(uint32_t unit_bytes) const {
+    return ceil_div(bytes, unit_bytes);
+  }
+};
 
-  // The same layout in other memory.
-  [[nodiscard]] SENNIT_INLINE Shards in(const uint8_t* other) const {
-    return {const_cast<uint8_t*>(other), bytes, row_bytes, step, pitch};
+// A call's two tensors. A reduction sums a rank's shard of every `whole` into that rank's `own`, and a gather
+// copies each rank's `own` to its shard of every `whole`. In an all-reduce each shard is the whole.
+struct Operands {
+  struct Cut {
+    uint64_t offset;
+    uint32_t bytes;
+    uint32_t row_bytes;
+  };
+
+  Shard own;
+  uint8_t* whole;
+  uint64_t pitch;
+  Cut cuts[kMaxRanks];
+  uint32_t largest;  // shard, in bytes
+
+  [[nodiscard]] SENNIT_INLINE Shard shard(int rank) const { return shard_in(whole, rank); }
+
+  // In another tensor that is laid out like `whole`.
+  [[nodiscard]] SENNIT_INLINE Shard shard_in(const uint8_t* other, int rank) const {
+    const Cut& cut = cuts[rank];
+    return {const_cast<uint8_t*>(other) + cut.offset, cut.bytes, cut.row_bytes, pitch};
   }
 };
 
@@ -115,6 +152,8 @@ struct Range {
     const uint32_t begin = first + index * length < last ? first + index * length : last;
     return {begin, begin + length < last ? begin + length : last};
   }
+
+  [[nodiscard]] SENNIT_INLINE Range below(uint32_t end) const { return {first, last < end ? last : end}; }
 
   // What `rank` sums in the first shot of two.
   [[nodiscard]] SENNIT_INLINE Range share(int rank, int world, uint32_t granule) const {

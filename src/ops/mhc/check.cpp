@@ -42,13 +42,15 @@ sennit_mhc_args read_args(const sennit_mhc_args* given) {
   return read_struct(given, "args", offsetof(sennit_mhc_args, norm_scale) + sizeof(void*));
 }
 
-CheckedCall::CheckedCall(Op op, const sennit_mhc_args& args, Pass pass)
+CheckedCall::CheckedCall(Op op, const sennit_mhc_args& args, Pass pass,
+                         const std::optional<Shapes>& all_tokens)
     : op_(op),
       pass_(pass),
       args_(args),
       rows_(reference_tensor(op, args)),
       shapes_(Shapes::of_residual(rows_.name(), rows_.sizes())),
-      footprint_(rows_, rows_.elements() == 0) {
+      all_tokens_(all_tokens.value_or(shapes_)),
+      footprint_(rows_, all_tokens_.tokens == 0) {
   check_presence();
   check_rows();
   check_numbers();
@@ -103,9 +105,9 @@ Argument CheckedCall::activation(const char* name, const DLTensor* tensor, bool 
   argument.expect_type({params_.type});
   if (all_streams) {
     argument.expect_shape(shapes_.residual());
-  } else if (!argument.has_shape(shapes_.row())) {
+  } else if (!argument.has_shape(all_tokens_.row())) {
     // Either of the two may be the wrong one, so name both.
-    fail(SENNIT_INVALID_VALUE, "{}: expected shape {} to match {} {}, got {}", name, shapes_.row().text(),
+    fail(SENNIT_INVALID_VALUE, "{}: expected shape {} to match {} {}, got {}", name, all_tokens_.row().text(),
          rows_.name(), dims_text(rows_.shape()), dims_text(argument.shape()));
   }
   return argument;
@@ -218,7 +220,7 @@ void CheckedCall::check_y() {
   if (args_.y_fp8 == nullptr) return;
   const Argument y_fp8("y_fp8", args_.y_fp8);
   params_.fp8_type = fp8::expect_own_kind(y_fp8, {Type::kE4m3, Type::kE4m3Fnuz});
-  y_fp8.expect_shape(shapes_.row());
+  y_fp8.expect_shape(all_tokens_.row());
   params_.y_fp8 = static_cast<uint8_t*>(footprint_.write(y_fp8, kVector));
   check_y_scales();
 }
@@ -259,12 +261,12 @@ Quant CheckedCall::cast_for(const Argument& scales, Type type) const {
   }
   if (type == Type::kE8m0) {
     // Where H is at most 32 the two shapes are one, and so are the two casts.
-    if (scales.has_shape(shapes_.y_scale(32))) return Quant::kGroups32Ue8m0;
-    if (scales.has_shape(shapes_.y_scale(128))) return Quant::kGroups128Ue8m0;
+    if (scales.has_shape(all_tokens_.y_scale(32))) return Quant::kGroups32Ue8m0;
+    if (scales.has_shape(all_tokens_.y_scale(128))) return Quant::kGroups128Ue8m0;
     fail(SENNIT_INVALID_VALUE, "y_scale: expected shape {} for groups of 32 or {} for groups of 128, got {}",
-         shapes_.y_scale(32).text(), shapes_.y_scale(128).text(), dims_text(scales.shape()));
+         all_tokens_.y_scale(32).text(), all_tokens_.y_scale(128).text(), dims_text(scales.shape()));
   }
-  scales.expect_shape(shapes_.y_scale(128));
+  scales.expect_shape(all_tokens_.y_scale(128));
   if (type == Type::kInt32) return Quant::kGroups32Ue8m0;  // four to a word
   return format == Type::kE8m0 ? Quant::kGroups128Ue8m0InFp32 : Quant::kGroups128;
 }

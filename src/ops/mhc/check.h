@@ -18,7 +18,9 @@ enum class Pass : uint8_t { kForward, kBackward };
 // The arguments of one call, checked. Constructing it writes nothing and reads no tensor's data.
 class CheckedCall {
  public:
-  CheckedCall(Op op, const sennit_mhc_args& args, Pass pass = Pass::kForward);
+  // With `all_tokens`, x and the forms of y have those shapes, and params().tokens counts the residual's.
+  CheckedCall(Op op, const sennit_mhc_args& args, Pass pass = Pass::kForward,
+              const std::optional<Shapes>& all_tokens = {});
 
   [[nodiscard]] const Params& params() const { return params_; }
   Footprint& footprint() { return footprint_; }
@@ -45,6 +47,7 @@ class CheckedCall {
   const sennit_mhc_args& args_;
   Argument rows_;  // the [T, n, H] tensor that the others are judged by
   Shapes shapes_;
+  Shapes all_tokens_;
   Footprint footprint_;
   Params params_{};
 };

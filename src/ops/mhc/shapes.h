@@ -38,6 +38,9 @@ struct Shapes {
     refuse_shape("fn", fmt::format("[n (n + 2), n hidden] for 1 to {} streams", SENNIT_MHC_MAX_STREAMS), fn);
   }
 
+  // With other leading dimensions.
+  [[nodiscard]] Shapes over(const char* name, Sizes outer) const { return {name, outer, streams, hidden}; }
+
   [[nodiscard]] TensorShape residual() const { return {leading, {streams, hidden}}; }
   [[nodiscard]] TensorShape row() const { return {leading, {hidden}}; }  // x, y and y_fp8
   [[nodiscard]] TensorShape mix() const { return {leading, {streams}}; }

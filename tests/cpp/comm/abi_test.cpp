@@ -68,7 +68,7 @@ TEST(CommAbi, RefusesCallsThatItCannotServe) {
     expect_refusal(reduce(small, large_out), SENNIT_INVALID_VALUE, "out");
     EXPECT_NE(reduce(strided, small_out), SENNIT_OK);
     expect_refusal(sennit_comm_all_gather(id, nullptr), SENNIT_INVALID_VALUE, "args");
-    expect_refusal(sennit_comm_agree(id, 4, nullptr), SENNIT_INVALID_VALUE, "op");
+    expect_refusal(sennit_comm_agree(id, 5, nullptr), SENNIT_INVALID_VALUE, "op");
     EXPECT_EQ(out[0], 0);
     EXPECT_EQ(reduce(small, small_out), SENNIT_OK);
     EXPECT_EQ(out[0], 1);

@@ -32,10 +32,19 @@ SumFunction choose_sum() {
 
 Algorithm choose_algorithm(const Call& call, int world) {
   if (call.signature.algorithm == Algorithm::kElsewhere) return Algorithm::kElsewhere;
-  const bool reduces_all = call.signature.collective == Collective::kAllReduce ||
-                           call.signature.collective == Collective::kPostPre;
+  const bool reduces_all = !call.gathers() && !call.scatters();
   return reduces_all && world > 2 && call.bytes >= kLeastTwoShotBytes ? Algorithm::kPullTwoShot
                                                                       : Algorithm::kPullOneShot;
+}
+
+// Calls body(row, byte) for each row, with the number of the shard's bytes before it.
+template <class Body>
+void for_each_row(const Shard& shard, Body body) {
+  for (uint32_t row = 0, byte = 0; byte < shard.bytes; ++row, byte += shard.row_bytes) body(row, byte);
+}
+
+void spoil_shard(const Shard& shard) {
+  for_each_row(shard, [&](uint32_t row, uint32_t) { std::memset(shard.at(row, 0), 0xFF, shard.row_bytes); });
 }
 
 class CpuBackend final : public Backend {
@@ -72,11 +81,13 @@ class CpuBackend final : public Backend {
 
   void post_pre(const Call& call, mhc::CheckedCall& boundary, const sennit_mhc_args& args) override {
     const device::CpuStream stream(args.stream);
-    Call reduction = call;
-    reduction.out = call.x.in(buffer(rank_, 2));
-    mhc::Params params = boundary.params();
-    params.x = reduction.out.data;
-    if (exchange(reduction)) mhc::run_on_cpu(params, stream, device::cpu_isa());
+    reduce_into_boundary(call, boundary.params(), stream);
+  }
+
+  void post_pre_sharded(ShardedBoundary& boundary, const sennit_mhc_args& args) override {
+    const device::CpuStream stream(args.stream);
+    reduce_into_boundary(boundary.scatter(), boundary.own(), stream);
+    for (const Call& gather : boundary.gathers()) exchange(gather);
   }
 
  private:
@@ -88,6 +99,12 @@ class CpuBackend final : public Backend {
   [[nodiscard]] uint8_t* staging(int owner) const { return buffer(owner, epoch_ % 2); }
   [[nodiscard]] Header& header(int owner) const { return windows_[owner]->headers[epoch_ % 2]; }
 
+  void reduce_into_boundary(const Call& call, mhc::Params params, const device::CpuStream& stream) {
+    params.x = buffer(rank_, 2);
+    if (exchange(call.into(buffer(rank_, 2))) && params.tokens > 0)
+      mhc::run_on_cpu(params, stream, device::cpu_isa());
+  }
+
   // False after a fault.
   bool exchange(const Call& call) {
     if (!healthy()) return false;
@@ -97,20 +114,26 @@ class CpuBackend final : public Backend {
     ours.signature.skipped = skipped_;
     ours.source = source_for(call, algorithm);
     header(rank_) = ours;
-    if (algorithm != Algorithm::kElsewhere && ours.source.region == 0 && world_ > 1) {
-      std::memcpy(staging(rank_), call.x.data, call.bytes);
-    }
+    if (algorithm != Algorithm::kElsewhere && ours.source.region == 0 && world_ > 1) stage(call);
     Inputs inputs{};
-    if (!meet(2 * epoch_ - 1) || !verify(ours) || !locate(call.x.data, inputs)) return false;
+    if (!meet(2 * epoch_ - 1) || !verify(ours) || !locate(call.x.data(), inputs)) return false;
     if (algorithm == Algorithm::kElsewhere) return true;
     if (algorithm == Algorithm::kPullTwoShot) return sum_in_two_shots(call, inputs) || spoil_output(call);
-    call.signature.collective == Collective::kAllGather ? gather(call, inputs) : sum_shard(call, inputs);
+    call.gathers() ? gather(call.operands, inputs) : sum_shard(call, inputs);
     return !any_input_is_lent() || meet(2 * epoch_) || spoil_output(call);
+  }
+
+  void stage(const Call& call) const {
+    const Shard x = call.gathers() ? call.operands.own : Shard::dense(call.x.data(), call.x.size());
+    for_each_row(x, [&](uint32_t row, uint32_t byte) {
+      std::memcpy(staging(rank_) + byte, x.at(row, 0), x.row_bytes);
+    });
   }
 
   // What was read from a peer that has failed cannot be trusted.
   [[nodiscard]] bool spoil_output(const Call& call) const {
-    std::memset(call.out.data, 0xFF, size_t{call.out.bytes} * (call.out.step == 0 ? 1 : world_));
+    spoil_shard(call.gathers() ? Shard{} : call.operands.own);
+    for (int rank = 0; rank < world_ && call.gathers(); ++rank) spoil_shard(call.operands.shard(rank));
     return false;
   }
 
@@ -193,34 +216,36 @@ class CpuBackend final : public Backend {
   void sum(const Call& call, const Inputs& inputs, uint32_t row, Range columns, uint8_t* out) const {
     Inputs terms{};
     for (int rank = 0; rank < world_; ++rank)
-      terms[rank] = call.x.in(inputs[rank]).at(rank_, row, columns.first);
+      terms[rank] = call.operands.shard_in(inputs[rank], rank_).at(row, columns.first);
     sum_(call.type, std::span(terms).first(world_), out + columns.first, columns.last - columns.first);
   }
 
   void sum_shard(const Call& call, const Inputs& inputs) const {
-    const uint32_t row_bytes = call.x.row_bytes;
-    for (uint32_t row = 0; row < call.x.bytes / row_bytes; ++row) {
-      sum(call, inputs, row, {0, row_bytes}, call.out.data + size_t{row} * row_bytes);
-    }
+    const Shard terms = call.operands.shard(rank_);
+    for_each_row(terms, [&](uint32_t row, uint32_t byte) {
+      sum(call, inputs, row, {0, terms.row_bytes}, call.operands.own.data + byte);
+    });
   }
 
-  void gather(const Call& call, const Inputs& inputs) const {
-    const uint32_t row_bytes = call.out.row_bytes;
-    for (uint32_t row = 0; row < call.out.bytes / row_bytes; ++row) {
-      for (int rank = 0; rank < world_; ++rank) {
-        std::memcpy(call.out.at(rank, row, 0), inputs[rank] + size_t{row} * row_bytes, row_bytes);
-      }
+  void gather(const Operands& operands, const Inputs& inputs) const {
+    for (int rank = 0; rank < world_; ++rank) {
+      const Shard to = operands.shard(rank);
+      if (rank == rank_ && to.data == operands.own.data) continue;
+      for_each_row(to, [&](uint32_t row, uint32_t byte) {
+        std::memcpy(to.at(row, 0), inputs[rank] + byte, to.row_bytes);
+      });
     }
   }
 
   // A rank's own share of its staging buffer holds its sums, since no peer needs its terms there.
   bool sum_in_two_shots(const Call& call, const Inputs& inputs) {
-    const Range all{0, call.x.bytes};
+    const Range all{0, call.operands.largest};
     sum(call, inputs, 0, all.share(rank_, world_, kLine), staging(rank_));
     if (!meet(2 * epoch_)) return false;
     for (int rank = 0; rank < world_; ++rank) {
       const Range share = all.share(rank, world_, kLine);
-      std::memcpy(call.out.data + share.first, staging(rank) + share.first, share.last - share.first);
+      std::memcpy(call.operands.own.data + share.first, staging(rank) + share.first,
+                  share.last - share.first);
     }
     return true;
   }

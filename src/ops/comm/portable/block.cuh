@@ -10,14 +10,14 @@ namespace sennit::comm {
 
 SENNIT_DEVICE bool is_worker() { return threadIdx.x < kWorkers; }
 
-// For the whole block. A failed communicator's tickets mean nothing, so there it goes by its own index.
-SENNIT_DEVICE Ticket enter_block(const Params& p) {
+// For the whole block, of a launch with so many. A failed communicator's tickets mean nothing, so there it
+// goes by its own index.
+SENNIT_DEVICE Ticket enter_block(const Channel& channel, uint32_t blocks) {
   __shared__ Ticket ticket;
   gpu::pdl_sync_if_supported();
-  if (threadIdx.x == 0) ticket = TicketCounter(p.channel, p.chunks).enter();
+  if (threadIdx.x == 0) ticket = TicketCounter(channel, blocks).enter();
   __syncthreads();
-  return {ticket.number < p.chunks ? ticket.number : blockIdx.x, ticket.epoch, ticket.skipped,
-          ticket.healthy};
+  return {ticket.number < blocks ? ticket.number : blockIdx.x, ticket.epoch, ticket.skipped, ticket.healthy};
 }
 
 // For the whole block. After a fault it fills its part of the output with NaNs, which cannot pass for right.
@@ -27,13 +27,14 @@ SENNIT_DEVICE void leave_block(const Params& p, const Link& link, uint32_t ticke
   if (threadIdx.x == 0) TicketCounter(p.channel, p.chunks).leave();
   if (healthy) return;
   if (threadIdx.x == 0) report_fault(p.channel);
-  const int shards = p.out.step == 0 ? 1 : p.channel.world;
+  const bool gathers = p.channel.header.signature.collective == Collective::kAllGather;
   SENNIT_NO_UNROLL
-  for (int i = 0; i < 2 * shards; ++i) {
-    const Range chunk = p.chunk(i % 2 == 0 ? ticket : blockIdx.x);
+  for (int i = 0; i < (gathers ? 2 * p.channel.world : 2); ++i) {
+    const Shard out = gathers ? p.operands.shard(i / 2) : p.operands.own;
+    const Range chunk = p.chunk(i % 2 == 0 ? ticket : blockIdx.x).below(out.units(sizeof(Unit)));
     SENNIT_NO_UNROLL
     for (uint32_t index = chunk.first + threadIdx.x; index < chunk.last; index += blockDim.x) {
-      store(p.out, i / 2, index, poison<Unit>());
+      store(out, index, poison<Unit>());
     }
   }
 }

@@ -1,5 +1,5 @@
-// The exchange of headers, by one warp. Lane 4r + i handles packet i of rank r's header. Of a wave's 64 lanes
-// the upper half has no rank, and need not exist.
+// The exchange of headers, by one warp. Lane 4r + i handles part i of rank r's header, which is two packets.
+// Of a wave's 64 lanes the upper half has no rank, and need not exist.
 #pragma once
 
 #include "ops/comm/portable/link.cuh"
@@ -17,7 +17,10 @@ class Handshake {
 
   // For the block with the first ticket.
   SENNIT_DEVICE void announce() const {
-    if (has_peer()) link_.send(link_.inbox(peer_).headers[c_.rank][part_], ours());
+    if (!has_peer()) return;
+    const Part part = ours();
+    SENNIT_UNROLL
+    for (int i = 0; i < 2; ++i) link_.send(link_.inbox(peer_).headers[c_.rank][i * kParts + part_], part[i]);
   }
 
   // For every block. Breaks the link, in all lanes, unless each peer has made the same call.
@@ -27,9 +30,10 @@ class Handshake {
     PeerWait wait;
     while (link_.healthy()) {
       if (waiting) {
-        const Packet packet = Link::peek(link_.inbox().headers[peer_][part_]);
-        waiting = !link_.arrived(packet);
-        if (!waiting) theirs_ = Link::open(packet);
+        const Packet* at = &link_.inbox().headers[peer_][part_];
+        const Packet seen[] = {Link::peek(at[0]), Link::peek(at[kParts])};
+        waiting = !link_.arrived(seen[0]) || !link_.arrived(seen[1]);
+        if (!waiting) theirs_ = {Link::open(seen[0]), Link::open(seen[1])};
       }
       const uint32_t missing = gpu::lanes_or(waiting ? 1U << peer_ : 0);
       if (missing == 0) return compare();
@@ -39,7 +43,7 @@ class Handshake {
 
   // After `verify`: finds each rank's input, given our own. Returns whether any is a registered buffer.
   SENNIT_DEVICE bool locate(const uint8_t* own, const uint8_t* (&inputs)[kMaxRanks]) {
-    const auto source = bits_as<Source>(theirs_);
+    const auto source = bits_as<Source>(theirs_[1]);
     const bool mine = link_.healthy() && part_ == kSourcePart && peer_ < c_.world;
     bool found = true;
     if (mine && peer_ == c_.rank) {
@@ -73,22 +77,26 @@ class Handshake {
   }
 
  private:
-  static constexpr int kParts = sizeof(Header) / kPacketBytes;
-  static constexpr int kSourcePart = sizeof(Signature) / kPacketBytes;
-  static constexpr int kSkippedPart = 2;
-  static_assert(__builtin_offsetof(Signature, skipped) == kSkippedPart * kPacketBytes);
+  using Part = gpu::Vector<Payload, 2>;
+
+  static constexpr int kParts = sizeof(Header) / sizeof(Part);
+  static constexpr int kSourcePart = sizeof(Signature) / sizeof(Part);  // its second half
+  static constexpr int kSkippedPart = 1;
+  static_assert(__builtin_offsetof(Signature, skipped) == kSkippedPart * sizeof(Part));
   static_assert(kParts * kMaxRanks == kHeaderLanes && kSourcePart == kParts - 1);
 
   SENNIT_DEVICE bool has_peer() const { return peer_ < c_.world && peer_ != c_.rank; }
 
-  SENNIT_DEVICE Payload ours() const {
-    const Payload frozen = reinterpret_cast<const Payload*>(&c_.header)[part_];
-    return {part_ == kSkippedPart ? skipped_ : frozen[0], frozen[1]};
+  SENNIT_DEVICE Part ours() const {
+    const Payload* frozen = reinterpret_cast<const Payload*>(&c_.header) + 2 * part_;
+    return {Payload{part_ == kSkippedPart ? skipped_ : frozen[0][0], frozen[0][1]}, frozen[1]};
   }
 
   // Every rank sees every header, so a mismatch need not be passed on.
   SENNIT_DEVICE void compare() {
-    const bool differs = part_ != kSourcePart && bits_as<uint64_t>(theirs_) != bits_as<uint64_t>(ours());
+    const Part own = ours();
+    const auto differs_in = [&](int i) { return bits_as<uint64_t>(theirs_[i]) != bits_as<uint64_t>(own[i]); };
+    const bool differs = differs_in(0) || (part_ != kSourcePart && differs_in(1));
     const uint32_t others = gpu::lanes_or(differs ? 1U << peer_ : 0);
     if (others == 0) return;
     link_.require(false);
@@ -96,8 +104,11 @@ class Handshake {
     const uint32_t word = fault_word(Fault::kMismatch, 1U << first);
     if (!gpu::lanes_any(gpu::lane() == 0 && gpu::set_if_zero(fault_cell(c_), word))) return;
     if (peer_ == first) {
-      reinterpret_cast<Payload*>(&c_.report->ours)[part_] = ours();
-      reinterpret_cast<Payload*>(&c_.report->theirs)[part_] = theirs_;
+      SENNIT_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        reinterpret_cast<Payload*>(&c_.report->ours)[2 * part_ + i] = own[i];
+        reinterpret_cast<Payload*>(&c_.report->theirs)[2 * part_ + i] = theirs_[i];
+      }
     }
     gpu::system_fence();
     gpu::sync_lanes();
@@ -109,7 +120,7 @@ class Handshake {
   int peer_;
   int part_;
   uint32_t skipped_;
-  Payload theirs_;
+  Part theirs_;
 };
 
 }  // namespace sennit::comm

@@ -17,6 +17,20 @@ void cut_alike(Params& p, Algorithm algorithm) {
   cut(p, kPacketBytes, kWorkers, kUsualChunks);
 }
 
+// The portable boundary, whose first tasks are the chunks of `sum`.
+template <class FusedParams, class Exchange>
+void launch_after_chunks(const pack::LoadedKernel& kernel, const mhc::BoundaryCall& call,
+                         const Exchange& exchange, const Params& sum, bool pdl) {
+  mhc::Params reduced = call.params;
+  reduced.x = sum.operands.own.data;
+  mhc::BoundaryCall boundary{call.gpu, reduced, call.placement};
+  boundary.placement.sm_count =
+      std::min<int>(boundary.placement.sm_count, kMaxChunks / mhc::portable::kBlocksPerSm);
+  const std::shared_ptr<void> state = boundary.barrier_state();
+  const FusedParams p{mhc::portable::arguments_for(boundary, state.get(), sum.chunks), exchange};
+  boundary.gpu.launch(launch_of(kernel, boundary.placement.stream, &p, p.boundary.schedule.blocks, pdl));
+}
+
 }  // namespace
 
 void launch_collective(Algorithm algorithm, const pack::LoadedKernel& kernel, const ExchangeCall& exchange) {
@@ -27,17 +41,20 @@ void launch_collective(Algorithm algorithm, const pack::LoadedKernel& kernel, co
 
 void launch_portable_fused(const pack::LoadedKernel& kernel, const FusedCall& call) {
   Params exchange = params_for(call.exchange, Algorithm::kPushTwoShot);
-  exchange.channel.header.signature.fused = 2;
+  exchange.channel.header.signature.fused = Fused::kPortable;
   cut_alike(exchange, Algorithm::kPushTwoShot);
-  mhc::Params reduced = call.boundary.params;
-  reduced.x = exchange.out.data;
-  mhc::BoundaryCall boundary{call.boundary.gpu, reduced, call.boundary.placement};
-  boundary.placement.sm_count =
-      std::min<int>(boundary.placement.sm_count, kMaxChunks / mhc::portable::kBlocksPerSm);
-  const std::shared_ptr<void> state = boundary.barrier_state();
-  PortableFusedParams p{mhc::portable::arguments_for(boundary, state.get(), exchange.chunks), exchange};
-  p.exchange.chunks = p.boundary.schedule.blocks;
-  boundary.gpu.launch(launch_of(kernel, boundary.placement.stream, &p, p.exchange.chunks, call.exchange.pdl));
+  launch_after_chunks<PortableFusedParams>(kernel, call.boundary, exchange, exchange, call.exchange.pdl);
+}
+
+void launch_portable_sharded(const pack::LoadedKernel& kernel, const ShardedLaunch& launch) {
+  launch_after_chunks<PortableShardedParams>(kernel, launch.boundary, launch.exchange,
+                                             launch.exchange.scatter, launch.pdl);
+}
+
+void launch_idle(const pack::LoadedKernel& kernel, const ShardedLaunch& launch) {
+  const mhc::Placement& placement = launch.boundary.placement;
+  const int blocks = std::min(placement.sm_count, kMaxFusedBlocks);
+  launch.boundary.gpu.launch(launch_of(kernel, placement.stream, &launch.exchange, blocks, launch.pdl));
 }
 
 }  // namespace sennit::comm

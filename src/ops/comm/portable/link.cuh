@@ -11,7 +11,7 @@ using Payload = gpu::Vector<uint32_t, 2>;
 
 // A rank that waits at a later stage may be waiting for one that is itself kept waiting. It waits a
 // little longer, so that the rank at fault is named first.
-enum class Stage : uint32_t { kHeader, kFirstShot, kSecondShot };
+enum class Stage : uint32_t { kHeader, kFirstShot, kSecondShot, kGather };
 
 SENNIT_DEVICE uint32_t& fault_cell(const Channel& c) { return c.windows[c.rank]->fault; }
 
@@ -60,9 +60,16 @@ class Link {
   [[nodiscard]] SENNIT_DEVICE const Channel& channel() const { return channel_; }
   [[nodiscard]] SENNIT_DEVICE int rank() const { return channel_.rank; }
   [[nodiscard]] SENNIT_DEVICE int world() const { return channel_.world; }
+  [[nodiscard]] SENNIT_DEVICE uint32_t everyone() const { return (1U << world()) - 1; }
   [[nodiscard]] SENNIT_DEVICE uint32_t epoch() const { return epoch_; }
   [[nodiscard]] SENNIT_DEVICE bool healthy() const { return healthy_; }
   SENNIT_DEVICE void require(bool condition) { healthy_ &= condition; }
+
+  // From 0 to world - 2. Each rank starts with a different peer, which spreads the traffic over the links.
+  [[nodiscard]] SENNIT_DEVICE int peer(uint32_t turn) const {
+    const int next = rank() + 1 + static_cast<int>(turn);
+    return next < world() ? next : next - world();
+  }
 
   [[nodiscard]] SENNIT_DEVICE Inbox& inbox(int owner) const {
     return channel_.windows[owner]->inboxes[epoch_ % 2];
@@ -99,15 +106,27 @@ class Link {
     return open(seen);
   }
 
-  // Calls use(sender, payload) in rank order, for `own` and for data[sender * pitch + index] of each peer.
-  // kBatch packets are in flight at a time, and all that are late are polled together.
+  // What the sender wrote before its flag is visible to the thread that has awaited that.
+  SENNIT_DEVICE void raise_flag(Packet& flag) const {
+    gpu::system_fence();
+    send(flag, {});
+  }
+  SENNIT_DEVICE void await_flag(const Packet& flag, Stage stage, int sender) {
+    receive(flag, peek(flag), stage, sender);
+    gpu::system_acquire_fence();
+  }
+
+  // Calls use(sender, payload) in rank order, for `own` and for data[sender * pitch + index] of each peer, if
+  // they are among `senders`. kBatch packets are in flight at a time, and all that are late are polled
+  // together.
   template <int kBatch, class Use>
-  SENNIT_DEVICE void receive_all(uint32_t index, uint32_t pitch, const Payload& own, Use use) {
+  SENNIT_DEVICE void receive_all(uint32_t senders, uint32_t index, uint32_t pitch, const Payload& own,
+                                 Use use) {
     const Packet* first = &inbox().data[index];
     SENNIT_NO_UNROLL
     for (int base = 0; base < world(); base += kBatch) {
       Packet packets[kBatch] = {};
-      uint32_t missing = (((1U << world()) - 1) & ~(1U << rank())) >> base & ((1U << kBatch) - 1);
+      uint32_t missing = (senders & ~(1U << rank())) >> base & ((1U << kBatch) - 1);
       PeerWait wait;
       while (healthy_ && missing != 0) {
         SENNIT_UNROLL
@@ -120,7 +139,7 @@ class Link {
       }
       SENNIT_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        if (base + i < world()) use(base + i, base + i == rank() ? own : open(packets[i]));
+        if ((senders >> (base + i) & 1U) != 0) use(base + i, base + i == rank() ? own : open(packets[i]));
       }
     }
   }

@@ -7,22 +7,24 @@
 
 namespace sennit::comm {
 
-using Piece = gpu::Words;
-
 class Pull {
  public:
   SENNIT_DEVICE Pull(const Params& p, const uint8_t* (&inputs)[kMaxRanks])
       : p_(p),
         inputs_(inputs),
-        ticket_(enter_block(p)),
+        ticket_(enter_block(p.channel, p.chunks)),
         link_(p.channel, ticket_.epoch, ticket_.healthy),
         chunk_(p.chunk(ticket_.number)) {}
 
   [[nodiscard]] SENNIT_DEVICE int rank() const { return link_.rank(); }
   [[nodiscard]] SENNIT_DEVICE Range chunk() const { return chunk_; }
-  [[nodiscard]] SENNIT_DEVICE Shards input(int owner) const { return p_.x.in(inputs_[owner]); }
-  [[nodiscard]] SENNIT_DEVICE Shards staged(int owner) const {
-    return p_.x.in(p_.channel.staging(owner, ticket_.epoch));
+  [[nodiscard]] SENNIT_DEVICE const uint8_t* input(int owner) const { return inputs_[owner]; }
+  [[nodiscard]] SENNIT_DEVICE const uint8_t* staging(int owner) const {
+    return p_.channel.staging(owner, ticket_.epoch);
+  }
+  // That shard of a whole x, in the owner's staging buffer.
+  [[nodiscard]] SENNIT_DEVICE Shard staged(int owner, int shard = 0) const {
+    return p_.operands.shard_in(staging(owner), shard);
   }
 
   // In whole lines, so that two ranks never write to one.
@@ -30,19 +32,18 @@ class Pull {
     return chunk_.share(owner, link_.world(), 128 / kPieceBytes);
   }
 
-  // Each rank starts with a different peer, which spreads the traffic over the links.
   template <class Body>
   SENNIT_DEVICE void for_each_peer(Body body) const {
     SENNIT_NO_UNROLL
-    for (int i = 1; i < link_.world(); ++i) body((rank() + i) % link_.world());
+    for (int turn = 0; turn < link_.world() - 1; ++turn) body(link_.peer(turn));
   }
 
-  SENNIT_DEVICE void copy(Range range, const Shards& from, int from_shard, const Shards& to,
-                          int to_shard) const {
+  SENNIT_DEVICE void copy(Range range, const Shard& from, const Shard& to) const {
     if (!is_worker() || !link_.healthy()) return;
     stream_units<4>(
-        range, threadIdx.x, [&](uint32_t index) { return load<Piece>(from, from_shard, index); },
-        [&](uint32_t index, const Piece& piece) { store(to, to_shard, index, piece); });
+        range.below(from.units(kPieceBytes)), threadIdx.x,
+        [&](uint32_t index) { return load<Piece>(from, index); },
+        [&](uint32_t index, const Piece& piece) { store(to, index, piece); });
   }
 
   // Calls put(index, sum) for each piece of this rank's shard in `range`.
@@ -50,6 +51,7 @@ class Pull {
   SENNIT_DEVICE void reduce(Range range, Put put) const {
     constexpr int kBatch = 4;
     if (!is_worker() || !link_.healthy()) return;
+    range = range.below(p_.operands.own.units(kPieceBytes));
     with_type(p_.type, [&]<class T>(T) {
       for (uint32_t index = range.first + threadIdx.x; index < range.last; index += kWorkers) {
         Sum<T, Piece> sum;
@@ -58,7 +60,8 @@ class Pull {
           Piece terms[kBatch] = {};
           SENNIT_UNROLL
           for (int i = 0; i < kBatch; ++i) {
-            if (base + i < link_.world()) terms[i] = load<Piece>(input(base + i), rank(), index);
+            if (base + i < link_.world())
+              terms[i] = load<Piece>(p_.operands.shard_in(input(base + i), rank()), index);
           }
           SENNIT_UNROLL
           for (int i = 0; i < kBatch; ++i) {
@@ -81,7 +84,7 @@ class Pull {
       if (ticket_.number == 0) handshake.announce();
       if (ticket_.number == 0) handshake.retag_old_words();
       handshake.verify();
-      registered = handshake.locate(p_.x.data, inputs_);
+      registered = handshake.locate(p_.operands.whole, inputs_);
     }
     lent_ = __syncthreads_or(registered) != 0;
     meet(Stage::kFirstShot);
@@ -92,11 +95,8 @@ class Pull {
     link_.require(__syncthreads_and(link_.healthy()) != 0);
     if (const int peer = static_cast<int>(threadIdx.x); peer < link_.world() && peer != rank()) {
       const int set = stage == Stage::kFirstShot ? 0 : 1;
-      gpu::system_fence();
-      link_.send(link_.inbox(peer).flags[set][ticket_.number][rank()], {});
-      const Packet& flag = link_.inbox().flags[set][ticket_.number][peer];
-      link_.receive(flag, Link::peek(flag), stage, peer);
-      gpu::system_acquire_fence();
+      link_.raise_flag(link_.inbox(peer).flags[set][ticket_.number][rank()]);
+      link_.await_flag(link_.inbox().flags[set][ticket_.number][peer], stage, peer);
       // A peer that gave up on us may since have changed a registered input.
       if (set == 1 && lent_) link_.require(gpu::load_system(fault_cell(p_.channel)) == 0);
     }
@@ -122,8 +122,8 @@ class Pull {
 SENNIT_COLLECTIVE(all_reduce_pull_one_shot, 3) {
   __shared__ const uint8_t* inputs[kMaxRanks];
   Pull pull(p, inputs);
-  pull.begin([&] { pull.copy(pull.chunk(), p.x, 0, pull.staged(pull.rank()), 0); });
-  pull.reduce(pull.chunk(), [&](uint32_t index, const Piece& sum) { store(p.out, 0, index, sum); });
+  pull.begin([&] { pull.copy(pull.chunk(), p.operands.shard(0), pull.staged(pull.rank())); });
+  pull.reduce(pull.chunk(), [&](uint32_t index, const Piece& sum) { store(p.operands.own, index, sum); });
   pull.return_inputs();
   pull.end();
 }
@@ -132,14 +132,16 @@ SENNIT_COLLECTIVE(all_reduce_pull_one_shot, 3) {
 SENNIT_COLLECTIVE(all_reduce_pull_two_shot, 3) {
   __shared__ const uint8_t* inputs[kMaxRanks];
   Pull pull(p, inputs);
-  const Shards staged = pull.staged(pull.rank());
-  pull.begin([&] { pull.for_each_peer([&](int peer) { pull.copy(pull.share(peer), p.x, 0, staged, 0); }); });
+  const Shard staged = pull.staged(pull.rank());
+  pull.begin([&] {
+    pull.for_each_peer([&](int peer) { pull.copy(pull.share(peer), p.operands.shard(0), staged); });
+  });
   pull.reduce(pull.share(pull.rank()), [&](uint32_t index, const Piece& sum) {
-    store(staged, 0, index, sum);
-    store(p.out, 0, index, sum);
+    store(staged, index, sum);
+    store(p.operands.own, index, sum);
   });
   pull.meet(Stage::kSecondShot);
-  pull.for_each_peer([&](int peer) { pull.copy(pull.share(peer), pull.staged(peer), 0, p.out, 0); });
+  pull.for_each_peer([&](int peer) { pull.copy(pull.share(peer), pull.staged(peer), p.operands.own); });
   pull.end();
 }
 
@@ -147,9 +149,10 @@ SENNIT_COLLECTIVE(reduce_scatter_pull, 3) {
   __shared__ const uint8_t* inputs[kMaxRanks];
   Pull pull(p, inputs);
   pull.begin([&] {
-    pull.for_each_peer([&](int peer) { pull.copy(pull.chunk(), p.x, peer, pull.staged(pull.rank()), peer); });
+    pull.for_each_peer(
+        [&](int peer) { pull.copy(pull.chunk(), p.operands.shard(peer), pull.staged(pull.rank(), peer)); });
   });
-  pull.reduce(pull.chunk(), [&](uint32_t index, const Piece& sum) { store(p.out, 0, index, sum); });
+  pull.reduce(pull.chunk(), [&](uint32_t index, const Piece& sum) { store(p.operands.own, index, sum); });
   pull.return_inputs();
   pull.end();
 }
@@ -157,9 +160,13 @@ SENNIT_COLLECTIVE(reduce_scatter_pull, 3) {
 SENNIT_COLLECTIVE(all_gather_pull, 3) {
   __shared__ const uint8_t* inputs[kMaxRanks];
   Pull pull(p, inputs);
-  pull.begin([&] { pull.copy(pull.chunk(), p.x, 0, pull.staged(pull.rank()), 0); });
-  pull.copy(pull.chunk(), p.x, 0, p.out, pull.rank());
-  pull.for_each_peer([&](int peer) { pull.copy(pull.chunk(), pull.input(peer), 0, p.out, peer); });
+  const Shard& own = p.operands.own;
+  pull.begin([&] { pull.copy(pull.chunk(), own, Shard::dense(pull.staging(pull.rank()), own.bytes)); });
+  if (const Shard to = p.operands.shard(pull.rank()); to.data != own.data) pull.copy(pull.chunk(), own, to);
+  pull.for_each_peer([&](int peer) {
+    const Shard to = p.operands.shard(peer);
+    pull.copy(pull.chunk(), Shard::dense(pull.input(peer), to.bytes), to);
+  });
   pull.return_inputs();
   pull.end();
 }

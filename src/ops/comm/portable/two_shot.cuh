@@ -38,7 +38,7 @@ class TwoShot {
       const uint32_t packet =
           (index / kSpanPackets * world_ + link_.rank()) * kSpanPackets + index % kSpanPackets;
       Sum<T, Payload> sum;
-      link_.receive_all<kBatch>(index, owners_.pitch, get(packet),
+      link_.receive_all<kBatch>(link_.everyone(), index, owners_.pitch, get(packet),
                                 [&](int, const Payload& term) { sum.add(term); });
       const Payload total = sum.rounded();
       SENNIT_NO_UNROLL
@@ -46,12 +46,12 @@ class TwoShot {
     }
   }
 
-  SENNIT_DEVICE void gather(Range chunk, uint32_t worker, const Shards& out) {
+  SENNIT_DEVICE void gather(Range chunk, uint32_t worker, const Shard& out) {
     const Packet* sums = &link_.inbox().data[first_sum()];
     stream_units<4>(
         chunk, worker, [&](uint32_t packet) { return Link::peek(sums[packet]); },
         [&](uint32_t packet, const Packet& seen) {
-          store(out, 0, packet, link_.receive(sums[packet], seen, Stage::kSecondShot, owner(packet)));
+          store(out, packet, link_.receive(sums[packet], seen, Stage::kSecondShot, owner(packet)));
         });
   }
 

@@ -6,54 +6,56 @@
 
 namespace sennit::comm {
 
+using Piece = gpu::Words;
+
 // For a unit that is misaligned, or crosses the end of a row or of the shard.
-static __device__ __noinline__ uint64_t load_bytes(Shards from, int shard, uint32_t first) {
+static __device__ __noinline__ uint64_t load_bytes(Shard from, uint32_t first) {
   uint64_t bits = 0;
   SENNIT_NO_UNROLL
   for (uint32_t byte = first; byte < min(first + 8, from.bytes); ++byte) {
     const uint32_t row = from.row_of(byte);
-    bits |= uint64_t{*from.at(shard, row, byte - row * from.row_bytes)} << 8 * (byte - first);
+    bits |= uint64_t{*from.at(row, byte - row * from.row_bytes)} << 8 * (byte - first);
   }
   return bits;
 }
 
-static __device__ __noinline__ void store_bytes(Shards to, int shard, uint32_t first, uint64_t bits) {
+static __device__ __noinline__ void store_bytes(Shard to, uint32_t first, uint64_t bits) {
   SENNIT_NO_UNROLL
   for (uint32_t byte = first; byte < min(first + 8, to.bytes); ++byte, bits >>= 8U) {
     const uint32_t row = to.row_of(byte);
-    *to.at(shard, row, byte - row * to.row_bytes) = static_cast<uint8_t>(bits);
+    *to.at(row, byte - row * to.row_bytes) = static_cast<uint8_t>(bits);
   }
 }
 
 // Null unless one access can move it.
 template <class Unit>
-SENNIT_DEVICE Unit* whole_unit(const Shards& shards, int shard, uint32_t index) {
-  const uint32_t row = shards.row_of(index * sizeof(Unit));
-  const uint32_t column = index * sizeof(Unit) - row * shards.row_bytes;
-  uint8_t* address = shards.at(shard, row, column);
+SENNIT_DEVICE Unit* whole_unit(const Shard& shard, uint32_t index) {
+  const uint32_t row = shard.row_of(index * sizeof(Unit));
+  const uint32_t column = index * sizeof(Unit) - row * shard.row_bytes;
+  uint8_t* address = shard.at(row, column);
   const bool whole =
-      column + sizeof(Unit) <= shards.row_bytes && bits_as<uint64_t>(address) % sizeof(Unit) == 0;
+      column + sizeof(Unit) <= shard.row_bytes && bits_as<uint64_t>(address) % sizeof(Unit) == 0;
   return whole ? reinterpret_cast<Unit*>(address) : nullptr;
 }
 
 template <class Unit>
-SENNIT_DEVICE Unit load(const Shards& from, int shard, uint32_t index) {
-  if (const Unit* whole = whole_unit<Unit>(from, shard, index)) return *whole;
+SENNIT_DEVICE Unit load(const Shard& from, uint32_t index) {
+  if (const Unit* whole = whole_unit<Unit>(from, index)) return *whole;
   gpu::Vector<uint64_t, sizeof(Unit) / 8> parts;
   SENNIT_UNROLL
-  for (int i = 0; i < sizeof(Unit) / 8; ++i) parts[i] = load_bytes(from, shard, index * sizeof(Unit) + 8 * i);
+  for (int i = 0; i < sizeof(Unit) / 8; ++i) parts[i] = load_bytes(from, index * sizeof(Unit) + 8 * i);
   return bits_as<Unit>(parts);
 }
 
 template <class Unit>
-SENNIT_DEVICE void store(const Shards& to, int shard, uint32_t index, const Unit& unit) {
-  if (Unit* whole = whole_unit<Unit>(to, shard, index)) {
+SENNIT_DEVICE void store(const Shard& to, uint32_t index, const Unit& unit) {
+  if (Unit* whole = whole_unit<Unit>(to, index)) {
     *whole = unit;
     return;
   }
   const auto parts = bits_as<gpu::Vector<uint64_t, sizeof(Unit) / 8>>(unit);
   SENNIT_UNROLL
-  for (int i = 0; i < sizeof(Unit) / 8; ++i) store_bytes(to, shard, index * sizeof(Unit) + 8 * i, parts[i]);
+  for (int i = 0; i < sizeof(Unit) / 8; ++i) store_bytes(to, index * sizeof(Unit) + 8 * i, parts[i]);
 }
 
 // A NaN in every floating-point type.

@@ -1,221 +1,53 @@
-// The all-reduce inside the Hopper boundary. The exchange runs on warps that would be idle, while the
-// consumers fetch their weights:
-//
-//   the Sinkhorn warp  draws the block's first ticket, and with it the epoch, and exchanges headers.
-//   epilogue warps     draw chunks of x and send them. With more than two ranks they also sum and broadcast
-//                      their share of each. Only when none is left do they start on their tokens.
-//
-// Consumers and epilogue warps load this rank's x as ever, and then patch it from the inbox: with two ranks
-// they add the peer's term, and with more they take the owner's sum.
-//
-// Why it cannot hang: sending waits for nothing, summing only for the peers' sending of the same chunk, and
-// patching only for those two. Chunks are drawn in order, so one resident block on each rank can do them all.
-// That is also the order of the tokens, so the consumers start while later chunks are still on their way.
-#include "ops/comm/portable/epoch.cuh"
-#include "ops/comm/portable/handshake.cuh"
+// The all-reduce inside the Hopper boundary. reduced_input.cuh explains it.
 #include "ops/comm/portable/two_shot.cuh"
-#include "ops/mhc/sm90/boundary.cuh"
+#include "ops/comm/sm90/reduced_input.cuh"
 
 namespace sennit::comm {
 
-namespace sm90 = mhc::sm90;
-using gpu::kLanes;
-using gpu::Words;
+// A pair swaps its terms. More ranks take two shots, and every sum goes to all of them.
+template <bool kPair>
+struct AllReduce {
+  static constexpr bool kIsPair = kPair;
 
-struct Notes {
-  Packet requested[2][sm90::kProducerWarp * kLanes];  // each consumer and epilogue thread's own
-  uint64_t ticket_drawn;                              // barriers, at which the Sinkhorn warp arrives once
-  uint64_t headers_checked;
-  Ticket first;
-  Ticket later[2];  // alternately
-  bool agreed;
-};
+  const Params& p;
 
-static_assert(kFusedSharedBytes + round_up<size_t>(sizeof(Notes), 128) <= sm90::kMaxSharedBytes);
-
-template <bool kTwoShot>
-class ReducedInput {
- public:
-  // The boundary starts with a __syncthreads.
-  SENNIT_DEVICE ReducedInput(const Sm90FusedParams& p, Notes& notes)
-      : p_(p.exchange), call_(p.boundary.call), notes_(notes) {
-    if (threadIdx.x != 0) return;
-    gpu::barrier_init(notes.ticket_drawn, kLanes);
-    gpu::barrier_init(notes.headers_checked, kLanes);
+  SENNIT_DEVICE auto terms() const {
+    return [x = p.operands.whole](uint32_t packet) { return payload_in(x, packet); };
   }
 
-  SENNIT_DEVICE void before_sinkhorn() const {
-    if (gpu::lane() == 0) notes_.first = counter().enter();
-    __syncwarp();
-    const Ticket ticket = notes_.first;
-    gpu::barrier_arrive(notes_.ticket_drawn);
-    Link link(p_.channel, ticket.epoch, ticket.healthy);
-    Handshake handshake(link, ticket.skipped);
-    if (ticket.number == 0) handshake.announce();
-    handshake.verify();
-    if (gpu::lane() == 0) notes_.agreed = link.healthy();
-    __syncwarp();
-    gpu::barrier_arrive(notes_.headers_checked);
-    if (ticket.number == 0) handshake.retag_old_words();
-    __syncwarp();
-  }
-
-  SENNIT_DEVICE void before_epilogue() const {
-    const auto get = [this](uint32_t packet) { return term(packet); };
-    gpu::barrier_wait(notes_.ticket_drawn, 0);
-    Ticket ticket = notes_.first;
-    for (int round = 0; ticket.healthy && ticket.number < p_.chunks; round ^= 1) {
-      Link link(p_.channel, ticket.epoch, true);
-      const Range chunk = p_.chunk(ticket.number);
-      send(link, chunk, get);
-      if (worker() == kFusedWorkers - 1) notes_.later[round] = counter().draw();  // while the packets fly
-      __syncwarp();
-      if constexpr (kTwoShot)
-        TwoShot(link, p_.owners).reduce<gpu::bf16, 4, kFusedWorkers>(chunk, worker(), get);
-      __syncwarp();
-      sm90::epilogue_barrier().sync();
-      ticket = notes_.later[round];
-    }
-  }
-
-  // The first packets and the headers travel side by side, and neither is used without the other.
-  SENNIT_DEVICE Words complete(sm90::OwnX own, Words x) {
-    if (!joined_) learn_epoch();
-    gpu::wait_for_copies<0>();
-    if (is_present(own)) x = receive(element(own), x);
-    __syncwarp();  // the lanes may have polled for different times
-    if (!joined_) learn_verdict();
-    return healthy_ ? x : poison<Words>();
-  }
-
-  // Starts to copy the packets that `complete` will need, which have usually arrived. Their tags will tell.
-  SENNIT_DEVICE void request(sm90::OwnX own) {
-    if (!is_present(own)) return;
-    requested_ = element(own);
-    const Packet* at = packets(link(), requested_);
-    SENNIT_UNROLL
-    for (int i = 0; i < 2; ++i) gpu::copy_async(&notes_.requested[i][threadIdx.x], &at[i * kLanes]);
-    gpu::commit_copies();
-  }
-
-  SENNIT_DEVICE void after_consuming() {
-    gpu::wait_for_copies<0>();
-    if (!joined_) {
-      learn_epoch();
-      learn_verdict();
-    }
-    if (!healthy_) report_fault(p_.channel);
-  }
-
-  // A token is written after its tile is projected, so this covers the reads of every work unit that counts.
-  SENNIT_DEVICE void after_epilogue() {
-    after_consuming();
-    if (worker() == 0) counter().leave();
-  }
-
- private:
-  static constexpr uint32_t kPacketValues = kPacketBytes / sizeof(gpu::bf16);
-
-  SENNIT_DEVICE static uint32_t worker() { return threadIdx.x - sm90::kFirstEpilogueWarp * kLanes; }
-  SENNIT_DEVICE int peer() const { return p_.channel.rank ^ 1; }
-  SENNIT_DEVICE Link link() const { return {p_.channel, notes_.first.epoch, healthy_}; }
-
-  // Each block ends by drawing a blank.
-  SENNIT_DEVICE TicketCounter counter() const { return {p_.channel, p_.chunks + gridDim.x}; }
-
-  SENNIT_DEVICE bool is_present(sm90::OwnX own) const {
-    return own.token < call_.tokens && own.column < call_.hidden;
-  }
-  SENNIT_DEVICE uint32_t element(sm90::OwnX own) const { return own.token * call_.hidden + own.column; }
-
-  // A thread's two packets lie a warp apart, so that each of the warp's loads takes whole sectors.
-  SENNIT_DEVICE static uint32_t first_packet(uint32_t element) {
-    return element / kPacketValues - element / sm90::kVector % kLanes;
-  }
-
-  SENNIT_DEVICE Payload term(uint32_t packet) const {
-    const uint32_t index = packet / (2 * kLanes) * (2 * kLanes) + packet % kLanes * 2 + packet / kLanes % 2;
-    return reinterpret_cast<const Payload*>(p_.x.data)[index];
-  }
-
-  SENNIT_DEVICE const Packet* packets(Link own, uint32_t element) const {
-    return &own.inbox().data[(kTwoShot ? TwoShot(own, p_.owners).first_sum() : 0) + first_packet(element)];
-  }
-
-  template <class Get>
-  SENNIT_DEVICE void send(Link& link, Range chunk, Get get) const {
-    if constexpr (kTwoShot) {
-      TwoShot(link, p_.owners).scatter<8, kFusedWorkers>(chunk, worker(), get);
+  SENNIT_DEVICE void send(Link& link, uint32_t chunk) const {
+    if constexpr (kPair) {
+      Packet* inbox = link.inbox(link.peer(0)).data;
+      stream_units<8, kFusedWorkers>(
+          p.chunk(chunk), epilogue_worker(), terms(),
+          [&](uint32_t packet, const Payload& term) { link.send(inbox[packet], term); });
     } else {
-      Packet* inbox = link.inbox(peer()).data;
-      stream_units<8, kFusedWorkers>(chunk, worker(), get, [&](uint32_t packet, const Payload& payload) {
-        link.send(inbox[packet], payload);
-      });
+      TwoShot(link, p.owners).scatter<8, kFusedWorkers>(p.chunk(chunk), epilogue_worker(), terms());
     }
   }
 
-  SENNIT_DEVICE void learn_epoch() {
-    gpu::barrier_wait(notes_.ticket_drawn, 0);
-    healthy_ = notes_.first.healthy;
+  SENNIT_DEVICE void reduce(Link& link, uint32_t chunk) const {
+    TwoShot(link, p.owners).reduce<gpu::bf16, 4, kFusedWorkers>(p.chunk(chunk), epilogue_worker(), terms());
   }
 
-  SENNIT_DEVICE void learn_verdict() {
-    gpu::barrier_wait(notes_.headers_checked, 0);
-    healthy_ &= notes_.agreed;
-    joined_ = true;
+  SENNIT_DEVICE uint32_t first_packet(Link& link) const {
+    return kPair ? 0 : TwoShot(link, p.owners).first_sum();
   }
-
-  SENNIT_DEVICE Words receive(uint32_t element, const Words& own_term) {
-    Link own = link();
-    const Packet* at = packets(own, element);
-    Packet seen[2];
-    SENNIT_UNROLL
-    for (int i = 0; i < 2; ++i)
-      seen[i] = requested_ == element ? notes_.requested[i][threadIdx.x] : Link::peek(at[i * kLanes]);
-    PeerWait wait;
-    while (own.healthy() && !(own.arrived(seen[0]) && own.arrived(seen[1]))) {
-      const uint32_t late = first_packet(element) + (own.arrived(seen[0]) ? kLanes : 0);
-      const int sender = kTwoShot ? TwoShot(own, p_.owners).owner(late) : peer();
-      SENNIT_UNROLL
-      for (int i = 0; i < 2; ++i) seen[i] = Link::peek(at[i * kLanes]);
-      own.require(wait.keep_waiting({p_.channel, Stage::kSecondShot, 1U << sender}));
-    }
-    healthy_ = own.healthy();
-    const Words x = bits_as<Words>(gpu::Vector<Payload, 2>{Link::open(seen[0]), Link::open(seen[1])});
-    if constexpr (kTwoShot) return x;
-    Sum<gpu::bf16, Words> sum;  // two terms give the same bits in either order
-    sum.add(own_term);
-    sum.add(x);
-    return sum.rounded();
+  SENNIT_DEVICE int sender(Link& link, uint32_t packet) const {
+    return TwoShot(link, p.owners).owner(packet);
   }
-
-  const Params& p_;
-  const mhc::Params& call_;
-  Notes& notes_;
-  uint32_t requested_ = UINT32_MAX;  // the element whose packets are in the notes
-  bool joined_ = false;
-  bool healthy_ = true;
 };
 
-// The peers wait for all of x, so it goes ahead of what the boundary prefetches.
-SENNIT_DEVICE void prefetch(const Shards& x) {
-  constexpr uint32_t kLine = 128;
-  SENNIT_NO_UNROLL
-  for (uint32_t line = threadIdx.x * gridDim.x + blockIdx.x; line < x.bytes / kLine;
-       line += gridDim.x * sm90::kThreads) {
-    gpu::prefetch_line(x.data + line * kLine);
-  }
-}
-
-#define SENNIT_FUSED(name, two_shot)                                                 \
-  extern "C" __global__ void __launch_bounds__(sm90::kThreads, 1)                    \
-      comm_post_pre_sm90_##name(const __grid_constant__ Sm90FusedParams p) {         \
-    __shared__ Notes notes;                                                          \
-    prefetch(p.exchange.x);                                                          \
-    sm90::boundary<mhc::Source::kMix>(p.boundary, ReducedInput<two_shot>(p, notes)); \
+#define SENNIT_FUSED(name, is_pair)                                                                    \
+  extern "C" __global__ void __launch_bounds__(sm90::kThreads, 1)                                      \
+      comm_post_pre_sm90_##name(const __grid_constant__ Sm90FusedParams p) {                           \
+    __shared__ Notes notes;                                                                            \
+    prefetch(p.exchange.operands.whole, p.exchange.operands.largest);                                  \
+    sm90::boundary<mhc::Source::kMix>(                                                                 \
+        p.boundary, ReducedInput(AllReduce<is_pair>{p.exchange}, p.exchange, p.boundary.call, notes)); \
   }
 
-SENNIT_FUSED(one_shot, false)
-SENNIT_FUSED(two_shot, true)
+SENNIT_FUSED(one_shot, true)
+SENNIT_FUSED(two_shot, false)
 
 }  // namespace sennit::comm

@@ -48,8 +48,13 @@ SENNIT_DEVICE void mix(const Arguments& a, Queue& queue, Shared& shared) {
   if (gpu::afresh(a).call.fn != nullptr) Queue::publish_slice(gpu::afresh(a), queue.task().group);
 }
 
-template <class F>
-SENNIT_DEVICE void finish(const Arguments& a, Queue& queue, Shared& shared) {
+// What a kernel does with a run of tokens whose y the block has just stored.
+struct KeepTokens {
+  SENNIT_DEVICE void operator()(int /*first*/, int /*tokens*/) const {}
+};
+
+template <class F, class AfterCollapse>
+SENNIT_DEVICE void finish(const Arguments& a, Queue& queue, Shared& shared, AfterCollapse after_collapse) {
   const Task task = queue.task();
   const Group group(a, task.group, F::streams(a.call));
   const int first = group.first + static_cast<int>(task.index) * a.schedule.run_tokens;
@@ -72,16 +77,19 @@ SENNIT_DEVICE void finish(const Arguments& a, Queue& queue, Shared& shared) {
   SENNIT_NO_UNROLL
   for (int slot = 0; slot < tokens && task.job == Job::kCollapse; slot += kThreads >> shift)
     Collapse<F>(gpu::afresh(a).call, team_threads, first, slot + (thread() >> shift), tokens, shared).run();
+  if (task.job == Job::kCollapse) after_collapse(first, tokens);
   queue.request(gpu::afresh(a));
   if (queue.task().job == Job::kSinkhorn || gpu::afresh(a).schedule.sinkhorns == 0)
     each_token([](const TokenMixes<F>& token) { token.write(); });
 }
 
 // From the queue's current task on.
-template <class F>
-SENNIT_DEVICE void run_tasks(const Arguments& a, Queue& queue, Shared& shared) {
+template <class F, class AfterCollapse = KeepTokens>
+SENNIT_DEVICE void run_tasks(const Arguments& a, Queue& queue, Shared& shared,
+                             AfterCollapse after_collapse = {}) {
   for (Job job = queue.task().job; job != Job::kNone; job = queue.task().job) {
-    job == Job::kMix ? mix<F>(gpu::afresh(a), queue, shared) : finish<F>(gpu::afresh(a), queue, shared);
+    job == Job::kMix ? mix<F>(gpu::afresh(a), queue, shared)
+                     : finish<F>(gpu::afresh(a), queue, shared, after_collapse);
     queue.advance(gpu::afresh(a));
   }
   queue.retire(gpu::afresh(a));

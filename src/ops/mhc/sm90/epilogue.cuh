@@ -42,11 +42,15 @@ class Epilogue {
       if (gpu::lane() == 0) shared_.mailbox.warp_squares[warp_] = squares;
       norm_is_wide() ? write_y<true>() : write_y<false>();
 
-      if (queue.ends(a_)) return;
-      if (queue.draws(a_)) gpu::fence_for_tma();  // which fills the slot next
-      token_ready(shared_).sync();
-      queue.advance(plan_, shared_.mailbox.next_token[turn % 2]);
-      start_loading(queue.newest, slot, false);
+      const bool ends = queue.ends(a_);
+      if (!ends) {
+        if (queue.draws(a_)) gpu::fence_for_tma();  // which fills the slot next
+        token_ready(shared_).sync();
+        queue.advance(plan_, shared_.mailbox.next_token[turn % 2]);
+        start_loading(queue.newest, slot, false);
+      }
+      input.after_token(token_);
+      if (ends) return;
     }
   }
 

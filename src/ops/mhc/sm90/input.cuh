@@ -13,6 +13,7 @@ struct ReadyInput {
   // next.
   SENNIT_DEVICE Words complete(OwnX /*own*/, const Words& loaded) { return loaded; }
   SENNIT_DEVICE void request(OwnX /*own*/) {}
+  SENNIT_DEVICE void after_token(uint32_t /*token*/) {}  // by each epilogue thread, once it has stored its y
   SENNIT_DEVICE void after_consuming() {}
   SENNIT_DEVICE void after_epilogue() {}
 };
