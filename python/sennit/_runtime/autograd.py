@@ -19,6 +19,18 @@ Node = torch_private.SingleLevelFunction
 BACKWARD_PASSES: dict[Op, Any] = {}
 """A `Node` whose forward takes the op's arguments, the op and its results, and returns those results."""
 
+REFUSALS = (RuntimeError, TypeError, ValueError)
+"""What a call that failed raises. Checkpointing ends a recomputation with another kind, after a whole op."""
+
+
+def is_recording(values: Sequence[Any]) -> bool:
+    """Whether a call on `values` may be differentiated. Under `vmap` a tensor does not say."""
+    if not torch.is_grad_enabled():
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+    return torch_private.any_requires_grad(*values) or torch_private.in_functorch()
+
 
 def call(op: Op, arguments: Sequence[Any]) -> Any:
     """`op(*arguments)`. A call that asks for no derivative skips the kernel, which would double its time."""
@@ -109,8 +121,9 @@ def _forget_earlier_fills(op: Op, arguments: Sequence[Any], tensors: Sequence[Te
 
 def _no_backward(op: Op) -> str:
     return (
-        f"{schemas.title(op)} has no backward pass. Only the ops of sennit.mhc have one, if called without "
-        "`out` or terms, and it cannot be differentiated again. Use torch.no_grad(), or detach the inputs."
+        f"{schemas.title(op)} has no backward pass. Only the ops of sennit.mhc and sennit.comm have one, if "
+        "called without `out` or terms, and a boundary's cannot be differentiated again. "
+        "Use torch.no_grad(), or detach the inputs."
     )
 
 

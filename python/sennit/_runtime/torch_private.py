@@ -19,7 +19,9 @@ if torch.__version__ < "2.11.0.dev0":  # compares as a version
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library.effects import EffectType
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.fx import traceback as fx_traceback
 from torch.nn.modules import module as torch_module
 from torch.utils import _python_dispatch, _pytree
 
@@ -47,8 +49,23 @@ def all_op_names() -> list[str]:
 
 
 def keep_in_order(op: Op) -> None:
-    """Stops the compiler from moving calls of `op`, or dropping one whose result is not used."""
+    """Stops the compiler from moving or repeating calls of `op`, or dropping one whose result is not used."""
     torch.library._register_effectful_op(op, EffectType.ORDERED)
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, _trace_as_saved)
+
+
+def _trace_as_saved(mode: Any, *call: Any) -> Any:
+    """Checkpointing marks a region's ops to be recomputed, and the compiler fails on an ordered one."""
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    marks = fx_traceback.get_current_meta()
+    if (policy := marks.get("recompute")) is None:
+        return mode.__torch_dispatch__(*call)
+    marks["recompute"] = CheckpointPolicy.MUST_SAVE
+    try:
+        return mode.__torch_dispatch__(*call)
+    finally:
+        marks["recompute"] = policy
 
 
 def in_forward_mode() -> bool:

@@ -1,11 +1,11 @@
-"""The public class: it checks arguments and picks each call's route."""
+"""The public class: a rank's set-up, its calls and its end."""
 
 import contextlib
 import os
 import weakref
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -14,12 +14,14 @@ from torch import Tensor
 from sennit import fp8, mhc
 from sennit._runtime import calls, native, torch_private
 from sennit._runtime.rendezvous import Rendezvous
-from sennit.comm import _fallback, _setup
+from sennit.comm import _autograd, _boundaries, _setup  # noqa: F401 (the first registers backward passes)
 from sennit.comm import _ops as ops
+from sennit.comm._fallback import Fallback
 from sennit.comm._peers import MOST_RANKS, Peers
 from sennit.comm._registry import Registry
+from sennit.comm._replay_guard import ReplayGuard
 from sennit.comm._resources import Resources, free_retired
-from sennit.mhc import _ops as mhc_ops
+from sennit.comm._router import Router
 
 Route = Literal["direct", "distributed"]
 Device = torch.device | str | int | None
@@ -40,6 +42,8 @@ class Communicator:
     further calls. On a GPU a call is only queued: its output is then NaN, and the error comes from the
     next call, `check`, `close` or `sennit.check`.
 
+    A call without `out` is differentiable. Its backward pass is a collective too, which all ranks must run.
+
     Args:
         group: a `torch.distributed` group; the default one if None.
         device: where this rank's tensors lie. The default is the current GPU, or else the CPU.
@@ -54,11 +58,9 @@ class Communicator:
     fallback_reason: str | None
     """Why every call goes through `torch.distributed`. None if only those past `max_bytes` do."""
 
-    _peers: Peers | None
-    _fallback: "_fallback.Fallback | None"
+    _router: Router
     _resources: Resources
     _retire: "weakref.finalize[..., Communicator]"
-    _unusable: str | None  # why
 
     def __init__(
         self,
@@ -80,9 +82,9 @@ class Communicator:
         except BaseException:
             self._retire()
             raise
-        self._peers = self._resources.peers
-        self._fallback = _fallback.Fallback(group, rendezvous, where, self._peers)
-        self._resources.registry = Registry(self._peers, rendezvous) if self._peers else None
+        peers = self._resources.peers
+        self._router.open(peers, Fallback(group, rendezvous, where, peers))
+        self._resources.registry = Registry(peers, rendezvous) if peers else None
 
     @classmethod
     def local(
@@ -101,7 +103,8 @@ class Communicator:
         for rank, (self, where) in enumerate(zip(ranks, places, strict=True)):
             self._begin(rank, len(places), where, max_bytes, None)
             peers = Peers(calls.native_device(where), rank, len(places), max_bytes, timeout)
-            self._peers = self._resources.peers = peers
+            self._resources.peers = peers
+            self._router.open(peers, None)
             everyone.append(peers)
         for self, peers in zip(ranks, everyone, strict=True):
             peers.connect([other.handle for other in everyone])
@@ -114,30 +117,37 @@ class Communicator:
         free_retired()
         self.rank, self.world_size, self.device, self.max_bytes = rank, world_size, device, max_bytes
         self.fallback_reason = None
-        self._rendezvous = rendezvous
-        self._peers = self._fallback = self._unusable = None
+        self._router = Router(rank, world_size, device, max_bytes, rendezvous)
         self._resources = Resources(rendezvous, on_gpu=device.type == "cuda")
         self._retire = weakref.finalize(self, self._resources.retire)
         self._retire.atexit = False
         _open.add(self)
 
-    def route(self, x: Tensor) -> Route:
-        """Which way a call on `x` goes. Only "direct" promises sums in rank order."""
-        size = calls.expect_tensor("x", x).numel() * x.element_size()
-        direct = self._fallback is None or (self._peers is not None and size <= self.max_bytes)
-        return "direct" if direct else "distributed"
+    def route(self, x: Tensor, dim: int = 0, *, sizes: Sequence[int] | None = None) -> Route:
+        """Which way a call with these arguments goes. Only "direct" promises sums in rank order."""
+        ops.expect_dim(dim)
+        listed = None if sizes is None else ops.expect_sizes(sizes, self.world_size)
+        is_direct = self._router.is_direct(calls.expect_tensor("x", x), dim, listed)
+        return "direct" if is_direct else "distributed"
 
     def all_reduce(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         """The sum of every rank's `x`, in bf16, fp16 or fp32. `out` may be `x` itself."""
-        return self._counted(ops.ALL_REDUCE, x, 0, out)
+        return self._router.collective(ops.ALL_REDUCE, x, 0, None, out)
 
-    def all_gather(self, x: Tensor, dim: int = 0, *, out: Tensor | None = None) -> Tensor:
-        """Every rank's `x`, of any type, joined along `dim`."""
-        return self._counted(ops.ALL_GATHER, x, dim, out)
+    def all_gather(
+        self, x: Tensor, dim: int = 0, *, sizes: Sequence[int] | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """Every rank's `x`, of any type, joined along `dim`.
 
-    def reduce_scatter(self, x: Tensor, dim: int = 0, *, out: Tensor | None = None) -> Tensor:
-        """This rank's part of the sum, which is split evenly along `dim`."""
-        return self._counted(ops.REDUCE_SCATTER, x, dim, out)
+        Where their lengths along `dim` differ, `sizes` lists them all. A rank with none still takes part.
+        """
+        return self._router.collective(ops.ALL_GATHER, x, dim, sizes, out)
+
+    def reduce_scatter(
+        self, x: Tensor, dim: int = 0, *, sizes: Sequence[int] | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """This rank's part of the sum, which is split along `dim`: evenly, or into the ranks' `sizes`."""
+        return self._router.collective(ops.REDUCE_SCATTER, x, dim, sizes, out)
 
     def post_pre(
         self,
@@ -167,26 +177,54 @@ class Communicator:
     ) -> mhc.Boundary:
         """`sennit.mhc.post_pre` of the sum of every rank's `x`, with the same bits as the two calls.
 
-        On a GPU it is one launch for an `x` of up to 1.99 MiB. It does not update `residual` in place.
+        On a GPU it is one launch at decoding sizes, unless autograd records it. It does not update `residual`
+        in place.
         """
-        others = (residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
+        inputs = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
         numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
         casts = (quant, scale_format, return_y)
-        self._expect_usable()
-        try:
-            options = mhc_ops.options(numbers, eps_outside_sqrt)
-            if isinstance(out, mhc.Boundary) and isinstance(residual, Tensor) and out.residual is residual:
-                raise ValueError("out.residual: overlaps residual; a collective does not update it in place")
-            if self._peers is not None and self.route(x) == "direct":
-                fused, inputs = ops.OPS[ops.POST_PRE], (x, *others, self._peers.id)
-                if out is not None and torch.compiler.is_compiling():  # as in _counted
-                    return _filled(out, mhc._post_pre(fused, inputs, options, *casts, None))
-                return mhc._post_pre(fused, inputs, options, *casts, out)
-            total = self._distributed(ops.POST_PRE, calls.expect_tensor("x", x), 0, None)
-        except Exception:
-            self._skip()
-            raise
-        return mhc._post_pre(mhc_ops.POST_PRE, (total, *others), options, *casts, out)
+        return _boundaries.post_pre(self._router, inputs, numbers, eps_outside_sqrt, casts, out)
+
+    def post_pre_sharded(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        post_mix: Tensor,
+        comb_mix: Tensor,
+        fn: Tensor,
+        scale: Tensor,
+        base: Tensor,
+        norm_weight: Tensor | None = None,
+        *,
+        sizes: Sequence[int] | None = None,
+        pre_mix: Tensor | None = None,
+        quant: mhc.Quant | None = None,
+        scale_format: fp8.ScaleFormat | None = None,
+        return_y: bool = True,
+        out: mhc.Boundary | None = None,
+        rms_eps: float = 1e-6,
+        pre_eps: float = 1e-6,
+        post_scale: float = 2.0,
+        sinkhorn_eps: float = 1e-6,
+        sinkhorn_iters: int = 20,
+        norm_eps: float = 1e-6,
+        norm_scale: float = 1.0,
+        eps_outside_sqrt: bool = False,
+        batch_invariant: bool = True,
+    ) -> mhc.Boundary:
+        """`post_pre` under sequence parallelism: each rank keeps and updates its own tokens' streams.
+
+        `x` is this rank's partial sum for all tokens, whose first dimension is split as by `reduce_scatter`.
+        `residual` and the mixes, given and returned, are for this rank's tokens alone. `y`, `y_fp8` and
+        `y_scale` come back for all tokens, and all ranks must ask for the same of them. The bits are those
+        of `post_pre`. The weights' gradients are those of this rank's tokens, for the caller to sum.
+        """
+        inputs = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
+        numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
+        casts = (quant, scale_format, return_y)
+        return _boundaries.post_pre_sharded(
+            self._router, inputs, sizes, numbers, eps_outside_sqrt, casts, out
+        )
 
     def register(self, tensor: Tensor) -> bool:
         """Lets peers read this tensor's storage where it lies, so that calls on it skip the copy in.
@@ -207,11 +245,9 @@ class Communicator:
 
     def check(self) -> None:
         """Raises RuntimeError if the communicator has failed. It does not block: synchronise first."""
-        self._expect_usable()
-        if self._peers is not None:
-            self._peers.check()
-        elif self._fallback is not None and self._fallback.guard is not None:
-            self._fallback.guard.check()
+        self._router.expect_usable()
+        if (reporter := self._reporter()) is not None:
+            reporter.check()
 
     def close(self) -> None:
         """Waits for the device and the other ranks, and frees all that no graph still holds.
@@ -232,23 +268,23 @@ class Communicator:
         state = f"direct up to {self.max_bytes} bytes"
         if self.fallback_reason is not None:
             state = f"through torch.distributed, because {self.fallback_reason}"
-        if self._unusable is not None:
+        if self._router.unusable is not None:
             state = "closed"
         return f"<Communicator: rank {self.rank} of {self.world_size} on {self.device}, {state}>"
 
     def _close(self, is_orderly: bool) -> None:
         """After an exception it waits for nothing, and leaves a failure to `sennit.check`."""
-        if self._unusable is not None:
+        if self._router.unusable is not None:
             return
-        patience = 0.0
+        patience, rendezvous = 0.0, self._router.rendezvous
         try:
             if is_orderly:
                 self._synchronize()
-                if reporter := self._peers or (self._fallback and self._fallback.guard):
+                if (reporter := self._reporter()) is not None:
                     reporter.report()
                 with contextlib.suppress(RuntimeError):  # after a failure the others may never come
                     self.check()
-                    patience = min(self._rendezvous.timeout, _LONGEST_CLOSE) if self._rendezvous else 0
+                    patience = min(rendezvous.timeout, _LONGEST_CLOSE) if rendezvous else 0
         finally:
             self._retire.detach()
             try:
@@ -257,21 +293,21 @@ class Communicator:
                 self._end("it has been closed")
 
     def _end(self, reason: str) -> None:
-        self._unusable = reason
-        self._peers = self._fallback = self._rendezvous = None
+        self._router.end(reason)
         self._retire.detach()
+
+    @property
+    def _peers(self) -> Peers | None:
+        return self._router.peers
+
+    def _reporter(self) -> Peers | ReplayGuard | None:
+        """What learns of a failure on the device."""
+        fallback = self._router.fallback
+        return self._peers or (fallback.guard if fallback else None)
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-
-    def _expect_usable(self) -> None:
-        if self._unusable is not None:
-            raise ValueError(f"comm: {self._unusable}")
-        if self._rendezvous is not None:
-            self._rendezvous.check()
-        if self._peers is not None and not torch.compiler.is_compiling():
-            self._peers.forget_interruption()
 
     def _expect_own(self, tensor: Tensor) -> None:
         self.check()
@@ -280,54 +316,6 @@ class Communicator:
                 f"tensor: expected it on {self.device}, where the communicator is, got {tensor.device}"
             )
 
-    def _skip(self) -> None:
-        """A rank that goes on after a refusal must not pair its next call with the others' present one."""
-        if self._peers is not None:
-            self._peers.raise_interruption()
-        with contextlib.suppress(RuntimeError):  # a stream that takes no launch must not hide the refusal
-            if self._peers is not None:
-                on_gpu = self.device.type == "cuda"
-                self._peers.skip(torch.cuda.current_stream(self.device).cuda_stream if on_gpu else None)
-            elif self._fallback is not None:
-                self._fallback.skip()
-
-    def _counted(self, op: int, x: Tensor, dim: int, out: Tensor | None) -> Tensor:
-        self._expect_usable()
-        try:
-            if not isinstance(dim, int):
-                raise TypeError(f"dim: expected an integer, got {type(dim).__name__}")
-            calls.expect_tensor("x", x)
-            ops.expect_summable(op, x)
-            if not torch.compiler.is_compiling():
-                return self._run(op, x, dim, out)
-            result = self._run(op, x, dim, None)  # only a functional op is kept in order
-            return result if out is None else ops.expect_output(out, x, list(result.shape)).copy_(result)
-        except Exception:
-            self._skip()
-            raise
-
-    def _run(self, op: int, x: Tensor, dim: int, out: Tensor | None) -> Tensor:
-        if self._peers is None or self.route(x) != "direct":
-            return self._distributed(op, x, dim, out)
-        if out is None:
-            split = () if op == ops.ALL_REDUCE else (dim, self.world_size)
-            result: Tensor = ops.OPS[op].dispatch((x, self._peers.id, *split))
-            return result
-        source = x.contiguous() if out is x else x
-        inputs = (source, self._peers.id) if op == ops.ALL_REDUCE else (source, self._peers.id, dim)
-        ops.OPS[op].out.dispatch((*inputs, out))
-        return out
-
-    def _distributed(self, op: int, x: Tensor, dim: int, out: Tensor | None) -> Tensor:
-        assert self._fallback is not None
-        if out is None:
-            result: Tensor = calls.call(
-                _fallback.COLLECTIVE, (x, self._fallback.key, op, dim, self.world_size)
-            )
-            return result
-        calls.call(_fallback.COLLECTIVE_OUT, (x, self._fallback.key, op, dim, out))
-        return out
-
 
 def _disown_in_child() -> None:
     for comm in _open:
@@ -335,16 +323,6 @@ def _disown_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_disown_in_child)
-
-
-def _filled(out: mhc.Boundary, result: mhc.Boundary) -> mhc.Boundary:
-    fields: list[Any] = list(result)
-    for i, (given, made) in enumerate(zip(out, result, strict=True)):
-        if given is not None and made is not None:
-            if isinstance(given, Tensor) and given.dim() == made.dim() + 1 and i in (1, 2):
-                made = made.unsqueeze(-1)  # a mix may be [T, n, 1]
-            fields[i] = ops.copy_to(ops.expect_output(given, made, list(made.shape)), made)
-    return mhc.Boundary(*fields)
 
 
 def _check_settings(max_bytes: object, timeout: object) -> None:

@@ -1,23 +1,16 @@
 """The same calls through `torch.distributed`, once all ranks are known to make them."""
 
-import itertools
-import os
-import weakref
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sennit._runtime import dispatch, schemas, torch_private
 from sennit._runtime.rendezvous import Rendezvous
 from sennit.comm import _ops as ops
+from sennit.comm._ops import Sizes
 from sennit.comm._peers import Peers
 from sennit.comm._replay_guard import ReplayGuard
-
-_by_key: "weakref.WeakValueDictionary[int, Fallback]" = weakref.WeakValueDictionary()
-_keys = itertools.count(1)
-os.register_at_fork(after_in_child=_by_key.clear)
 
 
 class Fallback:
@@ -26,46 +19,47 @@ class Fallback:
     def __init__(
         self, group: dist.ProcessGroup, rendezvous: Rendezvous, device: torch.device, peers: Peers | None
     ) -> None:
-        self.key = next(_keys)
         self.guard = ReplayGuard(device) if peers is None and device.type == "cuda" else None
         self._skipped = 0
         self._group = group
         self._rendezvous = rendezvous
         self._device = device
         self._peers = peers
-        _by_key[self.key] = self
 
     def skip(self) -> None:
         self._skipped += 1
         if self.guard is not None:
             self.guard.skip()
 
-    def run(self, op: int, x: Tensor, dim: int, out: Tensor | None = None) -> Tensor:
+    def run(self, op: int, x: Tensor, dim: int, sizes: Sizes, out: Tensor | None = None) -> Tensor:
         if x.device != self._device:
             raise ValueError(f"x: expected it on {self._device}, where the communicator is, got {x.device}")
-        shape = ops.output_shape(op, x, dim, self._rendezvous.world_size)
+        shape = ops.output_shape(op, x, dim, self._rendezvous.world_size, self._rendezvous.rank, sizes)
         out = x.new_empty(shape) if out is None else ops.expect_output(out, x, shape)
         self._rendezvous.check()
         if self.guard is not None:
             self.guard.check()
-        if x.numel() == 0:
+        if x.numel() == out.numel() == 0:
             self.skip()
             return out
-        self._agree(op, x, dim)
+        if sizes is not None and min(sizes) == max(sizes):
+            sizes = None
+        self._agree(op, x, dim, sizes, out)
         try:
-            if op == ops.ALL_GATHER:
-                self._all_gather(x, dim % x.dim(), out)
-            elif op == ops.REDUCE_SCATTER:
-                self._reduce_scatter(x, dim % x.dim(), out)
-            else:
+            if ops.PLAIN[op] == ops.ALL_REDUCE:
                 self._all_reduce(x, out)
+            elif sizes is None:
+                (self._all_gather if op == ops.ALL_GATHER else self._reduce_scatter)(x, dim % x.dim(), out)
+            else:
+                uneven = self._gather_padded if op == ops.ALL_GATHER else self._scatter_padded
+                uneven(x.movedim(dim, 0), sizes, out.movedim(dim, 0))
         except RuntimeError as error:
             raise self._rendezvous.fail(f"{ops.NAMES[op]} failed in torch.distributed ({error})") from error
         return out
 
-    def _agree(self, op: int, x: Tensor, dim: int) -> None:
+    def _agree(self, op: int, x: Tensor, dim: int, sizes: Sizes, out: Tensor) -> None:
         if self._peers is not None:
-            ops.AGREE.dispatch((x, self._peers.id, dim, op))
+            ops.AGREE.dispatch((x, self._peers.id, dim, op, sizes))
             # NCCL would wait for a rank that took the other route, so learn the verdict first.
             # A capture runs nothing, and there the hosts compare their calls.
             if not _is_captured(x):
@@ -73,9 +67,12 @@ class Fallback:
                     torch.cuda.current_stream(x.device).synchronize()
                 self._peers.check()
                 return
-        call = f"{ops.NAMES[op]} of {x.nbytes} bytes of {ops.type_name(x)} in shape {list(x.shape)}"
-        if op in (ops.ALL_GATHER, ops.REDUCE_SCATTER):
+        alike = out if op == ops.ALL_GATHER and sizes is not None else x  # on all ranks
+        call = f"{ops.NAMES[op]} of {alike.nbytes} bytes of {ops.type_name(x)} in shape {list(alike.shape)}"
+        if ops.PLAIN[op] != ops.ALL_REDUCE:
             call += f" along dimension {dim % x.dim()}"
+        if sizes is not None:
+            call += f" with sizes {sizes}"
         skipped = f" after {self._skipped} empty or refused calls" if self._skipped else ""
         captured = " in a capture" if _is_captured(x) else ""
         self._rendezvous.exchange(call + skipped + captured)
@@ -118,6 +115,24 @@ class Fallback:
         self._finish(work, dense)
         out.copy_(dense)
 
+    # These two split the first dimension. Gloo has no uneven collectives, so parts are padded to the longest.
+
+    def _gather_padded(self, x: Tensor, sizes: list[int], out: Tensor) -> None:
+        own = x.new_zeros(max(sizes), *x.shape[1:])
+        own[: len(x)].copy_(x)
+        padded = own.new_empty(len(sizes), *own.shape)
+        self._all_gather(own, 0, padded.flatten(0, 1))
+        for part, rows in zip(out.split(sizes), padded, strict=True):
+            part.copy_(rows[: len(part)])
+
+    def _scatter_padded(self, x: Tensor, sizes: list[int], out: Tensor) -> None:
+        padded = x.new_zeros(len(sizes), max(sizes), *x.shape[1:])
+        for part, rows in zip(x.split(sizes), padded, strict=True):
+            rows[: len(part)].copy_(part)
+        own = x.new_empty(padded.shape[1:])
+        self._reduce_scatter(padded.flatten(0, 1), 0, own)
+        out.copy_(own[: len(out)])
+
 
 def _is_captured(tensor: Tensor) -> bool:
     if not tensor.is_cuda:
@@ -129,29 +144,3 @@ def _is_captured(tensor: Tensor) -> bool:
 def _flat(tensor: Tensor) -> Tensor:
     """With a stride of 1, which a lone element need not have."""
     return tensor.contiguous().as_strided((tensor.numel(),), (1,))
-
-
-def _open(key: int) -> Fallback:
-    if key not in _by_key:
-        raise ValueError("comm: it has been closed, or belongs to the process that this one was forked from")
-    return _by_key[key]
-
-
-def _run_into(x: Tensor, key: int, op: int, dim: int, out: Tensor) -> None:
-    _open(key).run(op, x, dim, out)
-
-
-# `Fallback.run` as ops, for the compiler and autograd.
-COLLECTIVE = schemas.define(
-    "_distributed_collective(Tensor x, int key, int op, int dim, int world_size) -> Tensor",
-    lambda x, key, op, dim, world_size: _open(key).run(op, x, dim),
-    lambda x, key, op, dim, world_size: x.new_empty(ops.output_shape(op, x, dim, world_size)),
-)
-COLLECTIVE_OUT = schemas.define(
-    "_distributed_collective_out(Tensor x, int key, int op, int dim, Tensor(a!) out) -> ()",
-    _run_into,
-    lambda *_: None,
-)
-dispatch.register(COLLECTIVE)
-dispatch.register(COLLECTIVE_OUT)
-torch_private.keep_in_order(COLLECTIVE)

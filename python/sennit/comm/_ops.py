@@ -1,14 +1,22 @@
 """The collectives' torch ops."""
 
+import operator
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sennit._runtime import calls, dispatch, schemas, torch_private
 from sennit._runtime.ops import DECLARED
 
+Sizes = list[int] | None  # each rank's length along the split dimension
+
 # As in the C ABI.
-ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, POST_PRE = range(4)
-NAMES = ("all_reduce", "all_gather", "reduce_scatter", "post_pre")
+ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, POST_PRE, POST_PRE_SHARDED = range(5)
+NAMES = ("all_reduce", "all_gather", "reduce_scatter", "post_pre", "post_pre_sharded")
+PLAIN = (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, REDUCE_SCATTER)  # what each starts with
+_LARGEST_SIZE = 2**31 - 1
 
 OPS = [DECLARED[f"sennit_comm_{name}"] for name in NAMES]
 AGREE = DECLARED["sennit_comm_agree"]
@@ -24,11 +32,45 @@ def expect_summable(op: int, x: Tensor) -> None:
         raise TypeError(f"x: expected bfloat16 or float16 or float32, got {type_name(x)}")
 
 
-def output_shape(op: int, x: Tensor, dim: int, world_size: int) -> list[int]:
+def expect_dim(dim: object) -> None:
+    if not isinstance(dim, int):
+        raise TypeError(f"dim: expected an integer, got {type(dim).__name__}")
+
+
+def split_dimension(x: Tensor, dim: int) -> int:
+    """`dim`, counted from the front."""
+    if not -x.dim() <= dim < x.dim():
+        output_shape(ALL_GATHER, x, dim, 1)  # refuses it
+    return dim % x.dim()
+
+
+def expect_sizes(sizes: Any, world_size: int) -> list[int]:
+    """As a list. A compiled call looks at their values only as it runs."""
+    is_listed = isinstance(sizes, (list, tuple, Sequence)) and not isinstance(sizes, (str, bytes))
+    if not is_listed and not (hasattr(sizes, "__array_interface__") and sizes.ndim == 1):
+        raise TypeError(f"sizes: expected a sequence of integers, got {type(sizes).__name__}")
+    if len(sizes) != world_size:
+        raise ValueError(f"sizes: expected one for each of the {world_size} ranks, got {len(sizes)}")
+    listed: list[Any] = [size if isinstance(size, (int, torch.SymInt)) else _integer(size) for size in sizes]
+    if not torch.compiler.is_compiling() and (min(listed) < 0 or max(listed) > _LARGEST_SIZE):
+        raise ValueError(f"sizes: expected each from 0 to {_LARGEST_SIZE}, got {listed}")
+    return listed
+
+
+def _integer(size: Any) -> int:
+    if isinstance(size, Tensor) or not hasattr(size, "__index__"):  # reading a tensor may wait for a device
+        raise TypeError(f"sizes: expected a sequence of integers, got one that holds {type(size).__name__}")
+    return operator.index(size)
+
+
+def output_shape(
+    op: int, x: Tensor, dim: int, world_size: int, rank: int = 0, sizes: Sizes = None
+) -> list[int]:
+    """Of the collective that `op` starts with."""
     expect_summable(op, x)
-    if op in (ALL_REDUCE, POST_PRE):
+    if PLAIN[op] == ALL_REDUCE:
         return list(x.shape)
-    return OPS[op].shape("out", x=x, dim=dim, world_size=world_size)
+    return OPS[PLAIN[op]].shape("out", x=x, dim=dim, world_size=world_size, rank=rank, sizes=sizes)
 
 
 def expect_output(out: object, x: Tensor, shape: list[int]) -> Tensor:

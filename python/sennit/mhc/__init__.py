@@ -15,6 +15,7 @@ raises ValueError or TypeError with nothing written. Every op is differentiable.
 `out`, the FP8 outputs or a call on terms raises NotImplementedError.
 """
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -272,19 +273,29 @@ def _complete(op: DeclaredOp, out: object, quant: int, return_y: bool, **sized_b
     """`out` with just the fields that the call returns."""
     for name, tensor in sized_by.items():
         calls.expect_tensor(name, tensor)
+    if op is _ops.PRE and isinstance(out, Boundary):
+        out = Boundary(sized_by["residual"], *out[1:])
+    rows = sized_by["x" if op is _ops.EXPAND_PRE else "residual"]
+    return _completed(
+        out, quant, return_y, rows, lambda names: op.empty(names, None, quant=quant, **sized_by)
+    )
+
+
+def _completed(
+    out: object, quant: int, return_y: bool, rows: Tensor, allocate: Callable[[list[str]], list[Tensor]]
+) -> Boundary:
+    """`rows` ends in H. `allocate` makes the outputs that `out` lacks, by the op's names for them."""
     if not isinstance(out, Boundary):
         raise TypeError(f"out: expected a Boundary, got {type(out).__name__}")
     fields: dict[str, Any] = dict(zip(_OUTPUTS, out, strict=True))
-    if op is _ops.PRE:
-        fields["new_residual"] = sized_by["residual"]
     unwanted = ([] if return_y else ["y"]) + (["y_fp8", "y_scale"] if quant == _ops.NO_QUANT else [])
     for name in unwanted:
         if fields[name] is not None:
             reason = "return_y is False" if name == "y" else "there is no quant"
             raise ValueError(f"out.{name}: expected None, because {reason}")
     if missing := [name for name in _OUTPUTS if fields[name] is None and name not in unwanted]:
-        fields.update(zip(missing, op.empty(missing, None, quant=quant, **sized_by), strict=True))
+        fields.update(zip(missing, allocate(missing), strict=True))
     complete = Boundary(*fields.values())
     if quant != _ops.NO_QUANT:
-        _ops.expect_scales(complete.y_scale, quant, sized_by["x" if op is _ops.EXPAND_PRE else "residual"])
+        _ops.expect_scales(complete.y_scale, quant, rows)
     return complete
