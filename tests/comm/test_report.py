@@ -82,7 +82,6 @@ def test_a_wrong_result_a_hang_and_a_crash_each_fail_only_their_step(tmp_path):
         "registered": "failed",
         "post_pre": "passed",
         "post_pre_sharded": "failed",
-        "time-post_pre": "passed",
     }
     options = ["--step-timeout", "6", "--steps", *expected]
     data, page = report(tmp_path, "cpu", *options, status=1, environment={"PYTHONPATH": path})

@@ -69,9 +69,10 @@ def each_kernel(rank: Rank) -> None:
         return
     with rank.communicator() as comm:
         cases = rank.cases(comm)
-        for name, sizes in itertools.product(CALLS, (cases.even(2), cases.with_idle_ranks()[0])):
+        splits = (cases.even(2), cases.with_idle_ranks()[0])
+        for name, sizes, width in itertools.product(CALLS, splits, (1024, _PORTABLE_HIDDEN)):
             for index in itertools.count():
-                case = cases.of(name, sizes)  # new values, which no earlier kernel can have left anywhere
+                case = cases.of(name, sizes, width)  # new values, which no earlier kernel can have left
                 kernels = pack.explain(pack.Call(case.op, case.shape, rank.device.index))["candidates"]
                 if index == len(kernels):
                     break

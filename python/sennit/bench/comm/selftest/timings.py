@@ -26,8 +26,8 @@ _H100: dict[str, Any] = {"target": "sm_90a", "sm_count": 132}
 
 def measure(name: str, quant: mhc.Quant | None, rank: Rank) -> None:
     on_gpu, plan = rank.device.type == "cuda", _plan(name, quant, rank)
-    # Processes that share a card take turns on it, for milliseconds each.
-    effort = _FEW_CALLS if rank.settings.quick or rank.placement == hardware.SHARED else {}
+    # A call takes milliseconds in Gloo, and among processes that take turns on one card.
+    effort = _FEW_CALLS if rank.settings.quick or rank.placement != hardware.SEPARATE else {}
     options = Options(each_kernel=on_gpu and name in collectives.NAMES)
     title = f"comm.{name}: bf16{f', {quant} alone gathered' if quant else ''}, {rank.placement}"
     table = Report(title, rank.machine)
