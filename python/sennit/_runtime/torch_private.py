@@ -51,21 +51,36 @@ def all_op_names() -> list[str]:
 def keep_in_order(op: Op) -> None:
     """Stops the compiler from moving or repeating calls of `op`, or dropping one whose result is not used."""
     torch.library._register_effectful_op(op, EffectType.ORDERED)
-    torch.library.register_torch_dispatch(op, FunctionalTensorMode, _trace_as_saved)
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, _trace_in_order)
 
 
-def _trace_as_saved(mode: Any, *call: Any) -> Any:
-    """Checkpointing marks a region's ops to be recomputed, and the compiler fails on an ordered one."""
+def _trace_in_order(mode: Any, op: Op, *call: Any) -> Any:
+    """Marks a call as saved. Checkpointing marks it to be recomputed, and the compiler then fails."""
     from torch.utils.checkpoint import CheckpointPolicy
 
+    if lowering := sys.modules.get("torch._inductor.lowering"):  # loaded by now, if it is the back end
+        lowering.lowerings.setdefault(op, functools.partial(_lower_in_order, op))
     marks = fx_traceback.get_current_meta()
-    if (policy := marks.get("recompute")) is None:
-        return mode.__torch_dispatch__(*call)
+    policy = marks.pop("recompute", None)
     marks["recompute"] = CheckpointPolicy.MUST_SAVE
     try:
-        return mode.__torch_dispatch__(*call)
+        return mode.__torch_dispatch__(op, *call)
     finally:
-        marks["recompute"] = policy
+        del marks["recompute"]
+        if policy is not None:
+            marks["recompute"] = policy
+
+
+def _lower_in_order(op: Op, *arguments: Any, **keywords: Any) -> Any:
+    """Inductor 2.11 files an effect's order under a buffer's name, and looks it up by an operation's."""
+    parts = inductor()
+    graph = parts.state.graph
+    first, previous = len(graph.operations), graph.effectful_ops.get(EffectType.ORDERED)
+    results = parts.lowering.fallback_handler(op, add_to_fallback_set=False)(*arguments, **keywords)
+    for operation in graph.operations[first:]:
+        if previous is not None and getattr(operation, "op_overload", None) is op:
+            graph.additional_buffer_deps[operation.get_operation_name()].add(previous.get_name())
+    return results
 
 
 def in_forward_mode() -> bool:

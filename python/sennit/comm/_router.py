@@ -118,8 +118,8 @@ def _largest_input(x: Tensor, dim: int, sizes: Sizes) -> int:
     """The bytes of the largest `x` that any rank gives."""
     if sizes is None:
         return x.numel() * x.element_size()
-    shape = list(x.shape)
-    shape[ops.split_dimension(x, dim)] = max(shape[dim], *sizes)
+    shape, dim = list(x.shape), ops.split_dimension(x, dim)
+    shape[dim] = max(shape[dim], *sizes)
     return math.prod(shape) * x.element_size()
 
 
