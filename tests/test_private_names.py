@@ -16,9 +16,11 @@ NOT_PYTORCHS = {
     *("_build_meta", "_cuda_architecture"),  # FlashInfer's modules
     "_hc",  # how transformers' names for hyper-connections end
     *("_apply_gate", "_experts_implementation"),  # of transformers' experts
-    *("_fp8_wo_a_einsum", "_weight_export_error"),  # SGLang's
+    # SGLang's
+    *("_can_use_flashinfer_allreduce", "_fp8_wo_a_einsum", "_weight_export_error"),
+    *("_ATTN_TP", "_MOE_EP", "_MOE_TP", "_TP"),
     # vLLM's
-    *("_compute_routing", "_flashkda_buffer_specs", "_hash_indices_table"),
+    *("_compute_routing", "_flashkda_buffer_specs", "_fused_output_is_reduced", "_hash_indices_table"),
     *("_fp8_einsum_warmup_data", "_POSSIBLE_FP8_BLOCK_KERNELS", "_POSSIBLE_MXFP8_KERNELS"),
     *(f"_{each}_TILELANG_KERNEL" for each in ("HC_HEAD_FUSED", "HC_PRENORM_GEMM")),
     *(f"_MHC_{each}_TILELANG_KERNEL" for each in ("FUSED", "POST", "PRE_BIG_FUSE")),

@@ -77,14 +77,21 @@ def test_without_the_setting_nothing_is_loaded(monkeypatch):
 def test_a_misspelt_setting_is_an_error(engine, monkeypatch):
     monkeypatch.setenv(_plugins.SETTING, "1")
     with pytest.raises(
-        ValueError, match="SENNIT_PLUGINS: expected 'all', or a list of mhc, linear, moe, got '1'"
+        ValueError, match="SENNIT_PLUGINS: expected 'all', or a list of mhc, linear, moe, comm, got '1'"
     ):
         getattr(_plugins, f"load_{engine}")()
 
 
 @pytest.mark.parametrize(
     ("setting", "parts"),
-    [("all", "mhc linear moe"), ("moe,mhc", "mhc moe"), (" linear, moe,", "linear moe"), (" ", "")],
+    [
+        ("all", "mhc linear moe"),
+        ("moe,mhc", "mhc moe"),
+        (" linear, moe,", "linear moe"),
+        (" ", ""),
+        ("all,comm", "mhc linear moe comm"),
+        ("comm", "comm"),
+    ],
 )
 def test_the_setting_is_all_or_a_list(setting, parts):
     assert _plugins.parse(setting) == set(parts.split())

@@ -15,7 +15,8 @@ from sennit.integrations import _rebinding, _report
 from sennit.integrations._import_hook import after_import
 
 SETTING = "SENNIT_PLUGINS"
-PARTS = ("mhc", "linear", "moe")
+ALL = ("mhc", "linear", "moe")
+PARTS = (*ALL, "comm")  # which has not crossed NVLink
 
 Parts = frozenset[str]
 
@@ -50,7 +51,7 @@ def parse(setting: str) -> Parts:
     names = set(setting.replace(",", " ").split())
     if not names <= {"all", *PARTS}:
         raise ValueError(f"{SETTING}: expected 'all', or a list of {', '.join(PARTS)}, got {setting!r}")
-    return frozenset(PARTS if "all" in names else names)
+    return frozenset(names - {"all"} | set(ALL if "all" in names else ()))
 
 
 def part_obstacle(part: str, parts: Parts) -> str | None:
@@ -58,12 +59,16 @@ def part_obstacle(part: str, parts: Parts) -> str | None:
 
 
 def report(
-    library: str, parts: Parts, findings: Iterable[_report.Finding], boundary_note: str | None
+    library: str,
+    parts: Parts,
+    findings: Iterable[_report.Finding],
+    boundary_note: str | None,
+    collectives: Iterable[str] = (),
 ) -> None:
     """Logs what is served in a model. `boundary_note` says who has the boundary where `mhc` is on."""
     if reason := part_obstacle("mhc", parts):
         boundary_note = f"Sennit leaves the mHC boundary to {library}, because {reason}."
-    lines = [_report.text(library, findings), boundary_note]
+    lines = [_report.text(library, findings), *collectives, boundary_note]
     _report.logger(library.lower()).info("\n".join(filter(None, lines)))
 
 
@@ -81,6 +86,8 @@ def _install(engine: str, parts: Parts) -> None:
         f"Sennit is checked against {tested}. So it leaves the linear layers and the experts to {engine}, "
         "and does not look for its own faults after a graph's replay."
     )
+    if "comm" in parts:
+        message += f" The collectives stay {engine}'s too."
     if "mhc" in parts:
         message += (
             " It serves the mHC functions, whose signatures are the same, but compare the model's output "

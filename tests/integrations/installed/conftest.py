@@ -7,7 +7,7 @@ import pytest
 _SECONDS = 120
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def on_two_ranks():
     """Calls a function, with the rank first, in two processes that are kept: engines import slowly."""
     context = multiprocessing.get_context("spawn")

@@ -4,26 +4,19 @@ Each engine is a program of its own, and all run side by side. Their logs stay i
 """
 
 import contextlib
-import json
 import math
-import os
 import re
-import signal
 import statistics
-import subprocess
-import sys
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 
-from sennit.bench.engine.results import Accuracy, inaccuracy
+from sennit.bench.engine.results import inaccuracy
 from sennit.integrations import _support
 
-from . import sglang_checkpoint, sglang_on_gpu
+from . import programs, sglang_checkpoint, sglang_on_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -47,54 +40,15 @@ _SETUPS = {
 }
 
 
-@dataclass
-class Engine:
-    process: subprocess.Popen[bytes]
-    folder: Path
-    deadline: float
-
-    def log(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(max(0, self.deadline - time.monotonic()))
-        return (self.folder / "engine.log").read_text(errors="replace")
-
-    def results(self) -> Any:
-        log, saved = self.log(), self.folder / "results.json"
-        if not saved.exists():
-            pytest.fail(f"{self.folder.name} gave no results. Its log ends:\n{log[-6000:]}", pytrace=False)
-        return json.loads(saved.read_text())
-
-    def accuracy(self) -> Accuracy:
-        return Accuracy(self.results()["alone"], self.results()["together"])
-
-    def decoding_error(self) -> float:
-        """How far the graphs' log-probabilities are from those of a prefill of the same tokens."""
-        pairs = zip(self.results()["decoded"], self.results()["prefilled"], strict=True)
-        return statistics.fmean(abs(decoded - prefilled) for decoded, prefilled in pairs)
-
-
-@contextlib.contextmanager
-def _started(checkpoint: Path, setup: Setup, kind: str) -> Iterator[Engine]:
+def _started(checkpoint: Path, setup: Setup, kind: str) -> contextlib.AbstractContextManager[programs.Engine]:
     folder = checkpoint.with_name(f"{checkpoint.name}-{kind}")
     folder.mkdir()
     own = {"SENNIT_PLUGINS": ""} | setup.stock_settings if kind == "stock" else {"SENNIT_PLUGINS": "all"}
-    with (folder / "engine.log").open("w") as log:
-        process = subprocess.Popen(
-            [sys.executable, sglang_on_gpu.__file__, checkpoint, folder / "results.json"],
-            env=os.environ | setup.settings | own,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # so that its scheduler can be ended with it
-        )
-    try:
-        yield Engine(process, folder, time.monotonic() + _SECONDS)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    command = [sglang_on_gpu.__file__, checkpoint, folder / programs.RESULTS]
+    return programs.started(command, folder, setup.settings | own, _SECONDS)
 
 
-Engines = dict[tuple[str, str], Engine]
+Engines = dict[tuple[str, str], programs.Engine]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""vLLM's experts on two ranks, whose tokens and sums meet over Gloo."""
+"""vLLM's experts on two ranks, whose tokens and sums meet through Sennit's collectives."""
 
 import pytest
 import torch
@@ -18,15 +18,9 @@ SPLITS = {
 
 
 def run(rank, folder, name, split):
-    engine.start()
-    from vllm.config import set_current_vllm_config
-
-    config = engine.configure(folder, distributed_executor_backend="mp", **SPLITS[split])
-    config.parallel_config.data_parallel_rank = rank // config.parallel_config.world_size
-    counts = torch.tensor([6, 3]) if config.parallel_config.data_parallel_size > 1 else None
-    case = CHECKPOINTS[name].moe_case(6 if counts is None else int(counts[rank]))
-    with engine.process_groups(config, folder / "rendezvous", rank), set_current_vllm_config(config):
-        model, _ = engine.load(config)
+    with engine.on_rank(rank, folder, **SPLITS[split]) as (config, model, _):
+        counts = torch.tensor([6, 3]) if config.parallel_config.data_parallel_size > 1 else None
+        case = CHECKPOINTS[name].moe_case(6 if counts is None else int(counts[rank]))
         block = engine.moe_block(model)
         experts = block.experts.routed_experts
         if experts.quant_method.shared_expert is None:  # then it has kernels of vLLM's

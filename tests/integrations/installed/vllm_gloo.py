@@ -1,17 +1,27 @@
-"""vLLM's communicator for the CPU, with the two collectives by which tokens reach other ranks' experts."""
+"""What vLLM's communicator for CUDA asks of NCCL, over Gloo."""
 
 import torch
 from torch import distributed
-from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
 
-class Communicator(CpuCommunicator):
-    ca_comm = None
+class Nccl:
+    disabled, nccl_version = False, 0
 
-    def all_gatherv(self, tensors, dim=0, sizes=None):
+    def __init__(self, group, device):
+        self.group, self.rank, self.world_size = group, group.rank(), group.size()
+
+    def all_reduce(self, x):
+        total = x.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total, group=self.group)
+        return total
+
+    def all_gather(self, out, x, sizes=None):
         parts = [None] * self.world_size
-        distributed.all_gather_object(parts, tensors, self.cpu_group)
-        return [torch.cat(each, dim) for each in zip(*parts, strict=True)]
+        distributed.all_gather_object(parts, x.clone(), self.group)
+        torch.cat(parts, out=out)
 
-    def reduce_scatterv(self, tensor, dim=0, sizes=None):
-        return self.all_reduce(tensor).split(sizes, dim)[self.rank_in_group]
+    def reduce_scatter(self, out, x, sizes=None):
+        out.copy_(self.all_reduce(x).split(sizes or len(out))[self.rank])
+
+    all_gatherv, reduce_scatterv = all_gather, reduce_scatter
+    group_start = group_end = destroy = lambda _: None

@@ -18,8 +18,12 @@ from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 from mhc.test_terms import sum_of
 from moe.cases import swiglu
-from sennit.integrations import _support
+from sennit.integrations import _partial, _report, _support
 
+from .. import trials
+from . import vllm_gloo
+
+COMMUNICATORS = "vllm.distributed.device_communicators"
 # They need a GPU's driver to be imported, or to compile for it.
 ABSENT = {
     "vllm.vllm_flash_attn": {},
@@ -38,13 +42,16 @@ class Hopper(Platform):
     num_compute_units = classmethod(lambda *_, **__: 132)
     supports_fp8 = classmethod(lambda _: True)
     import_kernels = classmethod(lambda _: None)
-    get_device_communicator_cls = classmethod(lambda _: f"{__package__}.vllm_gloo.Communicator")
+    get_device_communicator_cls = classmethod(lambda _: f"{COMMUNICATORS}.cuda_communicator.CudaCommunicator")
 
 
 @functools.cache
 def start():
     """Before any other part of vLLM is imported."""
-    os.environ.update(SENNIT_PLUGINS="all", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1", VLLM_NO_USAGE_STATS="1")
+    os.environ.update(
+        SENNIT_PLUGINS="all,comm", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1", VLLM_NO_USAGE_STATS="1"
+    )
+    os.environ.update(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
     site.addsitedir(Path(vllm.__file__).parents[1])  # CuTe DSL needs its .pth file read
     vllm.platforms._current_platform = Hopper()
@@ -57,6 +64,7 @@ def start():
     torch.cuda.Stream = torch.cuda.Event = mock.MagicMock
     torch.accelerator.current_device_index = lambda: 0
     _support.card_obstacle = lambda: None
+    trials.quick()  # for good
 
     from vllm.plugins import load_general_plugins
     from vllm.v1.worker.workspace import init_workspace_manager
@@ -83,11 +91,17 @@ def process_groups(config, rendezvous, rank=0):
     torch.distributed.init_process_group(
         "gloo", f"file://{rendezvous}", rank=rank, world_size=parallel.world_size_across_dp
     )
-    with set_current_vllm_config(config):
+    distributed.set_custom_all_reduce(False)
+    with (
+        set_current_vllm_config(config),
+        mock.patch(f"{COMMUNICATORS}.pynccl.PyNcclCommunicator", vllm_gloo.Nccl),
+    ):
         distributed.init_distributed_environment(
             parallel.world_size, rank % parallel.world_size, local_rank=rank, backend="gloo"
         )
         distributed.initialize_model_parallel(parallel.tensor_parallel_size)
+    for group in filter(None, (each() for each in distributed.parallel_state._groups.values())):
+        group.device = torch.device("cpu")
     try:
         yield
     finally:
@@ -111,6 +125,20 @@ def load(config):
     with registry.activate():
         Worker.load_model(worker)
     return worker.get_model(), list(registry._registrations)
+
+
+@contextlib.contextmanager
+def on_rank(rank, folder, **arguments):
+    """One of two. Yields the configuration, the model and what Sennit logged."""
+    start()
+    from vllm.config import set_current_vllm_config
+
+    config = configure(folder, distributed_executor_backend="mp", **arguments)
+    config.parallel_config.data_parallel_rank = rank // config.parallel_config.world_size
+    with process_groups(config, folder / "rendezvous", rank), set_current_vllm_config(config):
+        with mock.patch.object(_report, "logger") as logger:
+            model, _ = load(config)
+        yield config, model, logger().info.call_args.args[0]
 
 
 def named(model, suffix):
@@ -138,4 +166,4 @@ def run_moe(config, model, case, tokens_across_dp=None):
         torch.inference_mode(),
     ):
         result = block(case.x) if "Glm" in type(block).__name__ else block(case.x, torch.zeros(tokens).int())
-    return sum_of(result, case.x.dtype) if isinstance(result, tuple) else result
+    return sum_of(result, case.x.dtype) if isinstance(result, tuple) else _partial.summed(result)

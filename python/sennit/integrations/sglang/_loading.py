@@ -1,4 +1,4 @@
-"""What happens as SGLang loads a model: each layer's method is chosen, and then all are reported."""
+"""What happens as SGLang loads a model: each layer's method is chosen, and then all is tried and reported."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from torch import nn
 
 from sennit.integrations import _plugins, _report, _support
 from sennit.integrations._plugins import Parts, part_obstacle
-from sennit.integrations.sglang import _experts, _linear
+from sennit.integrations.sglang import _comm, _experts, _linear
 
 _GROUPED = ".wo_a"  # V4's output projection
 _WIDENED = "SGLang holds them in bf16, unless their blocks are 128x128 and SGLANG_OPT_FP8_WO_A_GEMM=1"
@@ -42,8 +42,9 @@ def _deployment_obstacle(part: str, parts: Parts) -> str | None:
     return part_obstacle(part, parts) or _support.engine_obstacle(_model_type(), load_format)
 
 
-def report(parts: Parts, model: nn.Module) -> None:
-    _plugins.report("SGLang", parts, _findings(model), _boundary())
+def finish(parts: Parts, runner: Any) -> None:
+    collectives = _comm.serve(runner.model_config) if "comm" in parts else []
+    _plugins.report("SGLang", parts, _findings(runner.model), _boundary(), collectives)
 
 
 def _findings(model: nn.Module) -> Iterator[_report.Finding]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import sennit
+from sennit.integrations import _stream_order
 from sennit.integrations._import_hook import after_import
 from sennit.integrations._plugins import Parts, Plugin
 from sennit.integrations._rebinding import wrap
@@ -18,6 +19,8 @@ def _hook(parts: Parts) -> None:
     _wrap("layers.quantization.fp8", "Fp8Config", "get_quant_method", functools.partial(_get_method, parts))
     _wrap("model_executor.model_runner", "ModelRunner", "load_model", functools.partial(_load_model, parts))
     _wrap(_STREAMER, "SchedulerOutputStreamer", "stream_output", _stream_output)
+    if "comm" in parts:
+        _wrap("model_executor.model_runner", "ModelRunner", "forward", _stream_order.step)
 
 
 def _wrap(module: str, owner: str, method: str, hook: Callable[..., Any]) -> None:
@@ -34,7 +37,7 @@ def _get_method(parts: Parts, get: Callable[..., Any], config: Any, layer: Any, 
 
 def _load_model(parts: Parts, load: Callable[[Any], None], runner: Any) -> None:
     load(runner)
-    _loading().report(parts, runner.model)
+    _loading().finish(parts, runner)
 
 
 def _stream_output(stream: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -14,6 +14,7 @@ from sennit import mhc
 from sennit._runtime import calls
 from sennit.integrations._calls import naming, options, post_comb_y, usable_norm
 from sennit.integrations._handover import cast_for
+from sennit.integrations._partial import Partial, post_pre, summed
 from sennit.mhc import _ops as mhc_ops
 
 __all__ = [
@@ -79,14 +80,16 @@ def mhc_pre_broadcast_tilelang(
 
 
 @naming()
-def mhc_post_tilelang(x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor) -> Tensor:
+def mhc_post_tilelang(
+    x: Tensor | Partial, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor
+) -> Tensor:
     """Returns the new streams."""
-    return mhc.post(x, residual, post_layer_mix, comb_res_mix)
+    return mhc.post(summed(x), residual, post_layer_mix, comb_res_mix)
 
 
 @naming()
 def mhc_fused_post_pre_tilelang(
-    x: Tensor,
+    x: Tensor | Partial,
     residual: Tensor,
     post_layer_mix: Tensor,
     comb_res_mix: Tensor,
@@ -106,13 +109,13 @@ def mhc_fused_post_pre_tilelang(
     """Returns the new streams, then as `mhc_pre_tilelang`."""
     numbers = options(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps)
     weights = (fn, hc_scale, hc_base, usable_norm(norm_weight, residual))
-    boundary = mhc.post_pre(x, residual, post_layer_mix, comb_res_mix, *weights, **numbers | cast_for(fn))
+    boundary = post_pre(x, residual, post_layer_mix, comb_res_mix, *weights, **numbers | cast_for(fn))
     return boundary.residual, *post_comb_y(boundary)
 
 
 @naming()
 def mhc_fused_post_pre_tilelang_reuse_residual(
-    x: Tensor,
+    x: Tensor | Partial,
     residual: Tensor,
     post_layer_mix: Tensor,
     comb_res_mix: Tensor,
@@ -143,7 +146,7 @@ def mhc_fused_post_pre_tilelang_reuse_residual(
     )
     tokens = math.prod(calls.expect_tensor("residual", residual).shape[:-2])
     out = mhc.Boundary._make([residual, *_UNFILLED]) if tokens > _MOST_NOT_IN_PLACE else None
-    boundary = mhc.post_pre(*inputs, out=out, **numbers | cast_for(fn))
+    boundary = post_pre(*inputs, out=out, **numbers | cast_for(fn))
     return boundary.residual, *post_comb_y(boundary)
 
 
@@ -189,7 +192,7 @@ def mhc_pre_delayed_tilelang(
 
 @naming()
 def mhc_fused_post_pre_delayed_tilelang(
-    x: Tensor,
+    x: Tensor | Partial,
     residual: Tensor,
     post_layer_mix: Tensor,
     comb_res_mix: Tensor,
@@ -213,10 +216,10 @@ def mhc_fused_post_pre_delayed_tilelang(
     numbers = options(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps)
     weights = (fn, hc_scale, hc_base, usable_norm(norm_weight, residual))
     pre_mix = _first_stream(residual) if pre_mix is None else pre_mix
-    boundary = mhc.post_pre(
+    boundary = post_pre(
         x, residual, post_layer_mix, comb_res_mix, *weights, pre_mix=pre_mix, **numbers | cast_for(fn)
     )
-    mean = boundary.residual.mean(-2) if capture_aux else x.new_empty(0, x.shape[-1])
+    mean = boundary.residual.mean(-2) if capture_aux else residual.new_empty(0, residual.shape[-1])
     return boundary.residual, *post_comb_y(boundary), boundary.pre_mix, mean
 
 

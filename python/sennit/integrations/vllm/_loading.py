@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 
 from sennit.integrations import _plugins, _report, _support
 from sennit.integrations._plugins import Parts, part_obstacle
-from sennit.integrations.vllm import _deployment, _linear, _moe_layers, _seams
+from sennit.integrations.vllm import _comm, _deployment, _linear, _moe_layers, _reductions, _seams
 
 
 @contextlib.contextmanager
@@ -63,7 +63,12 @@ def _replaced_kernels(config: Any) -> Iterator[Any]:
 def finish(parts: Parts, config: Any, model: nn.Module) -> None:
     with set_current_vllm_config(config):
         _seams.join(parts, config, model)
-        _plugins.report("vLLM", parts, _findings(parts, model), _boundary_note(config))
+        findings, collectives = list(_findings(parts, model)), []
+        if "comm" in parts:
+            collectives = _comm.serve(config, fused=_reductions.is_wanted(parts, config))
+            if ours := _comm.tensor_parallel():
+                findings += _reductions.join(parts, config, model, ours)
+        _plugins.report("vLLM", parts, findings, _boundary_note(config), collectives)
 
 
 def _findings(parts: Parts, model: nn.Module) -> Iterator[_report.Finding]:

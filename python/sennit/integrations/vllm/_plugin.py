@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 import sennit
-from sennit.integrations import _report
+from sennit.integrations import _report, _stream_order
 from sennit.integrations._import_hook import after_import
 from sennit.integrations._plugins import Parts, Plugin
 from sennit.integrations._rebinding import Functions, wrap
 
 _STEPS = ("execute_model", "execute_dummy_batch", "sample_tokens")
-_FAULT = "in an earlier Sennit kernel"  # an op raises it once, as does `check`
+# In the errors of a kernel's wait and of a communicator. An op may raise one in place of `check`.
+_FAULTS = ("in an earlier Sennit kernel", "This communicator refuses further calls")
 
 _libraries: list[object] = []  # a torch library that is collected takes its kernels with it
 
@@ -37,6 +38,8 @@ def _hook(parts: Parts) -> None:
         wrap(module.Worker, "load_model", functools.partial(_load_model, parts))
         for step in _STEPS:
             wrap(module.Worker, step, _step)
+            if "comm" in parts:
+                wrap(module.Worker, step, _stream_order.step)
 
     after_import("vllm.v1.worker.gpu_worker", into_worker)
     after_import(
@@ -64,7 +67,7 @@ def _step(run: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> An
         sennit.check()
         return run(worker, *args, **kwargs)
     except RuntimeError as error:
-        if worker.parallel_config.world_size == 1 or _FAULT not in str(error):
+        if worker.parallel_config.world_size == 1 or not any(each in str(error) for each in _FAULTS):
             raise
         _report.logger("vllm").critical("Sennit stops this worker: %s", error)
         raise SystemExit(1) from error
