@@ -52,10 +52,10 @@ def total(xs):
     return functools.reduce(torch.add, (x.float() for x in xs)).to(xs[0].dtype)
 
 
-def expected(name, xs, dim=0):
+def expected(name, xs, dim=0, sizes=None):
     """Each rank's output."""
     if name == "reduce_scatter":
-        return total(xs).tensor_split(len(xs), dim)
+        return total(xs).split(sizes, dim) if sizes else total(xs).tensor_split(len(xs), dim)
     return [torch.cat(xs, dim) if name == "all_gather" else total(xs)] * len(xs)
 
 

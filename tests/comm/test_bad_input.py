@@ -15,6 +15,17 @@ REFUSALS = {
     "dim too small": (lambda c, x, out: c.reduce_scatter(x, -3), ValueError, "dim"),
     "dim a float": (lambda c, x, out: c.all_gather(x, 0.0), TypeError, "dim"),
     "uneven split": (lambda c, x, out: c.reduce_scatter(x, 1), ValueError, "x"),
+    "sizes a number": (lambda c, x, out: c.all_gather(x, sizes=4), TypeError, "sizes"),
+    "sizes a set": (lambda c, x, out: c.reduce_scatter(x, sizes={1, 3}), TypeError, "sizes"),
+    "sizes a tensor": (lambda c, x, out: c.all_gather(x, sizes=torch.tensor([4, 4])), TypeError, "sizes"),
+    "sizes of floats": (lambda c, x, out: c.reduce_scatter(x, sizes=[1.0, 3.0]), TypeError, "sizes"),
+    "too few sizes": (lambda c, x, out: c.reduce_scatter(x, sizes=[4], out=out), ValueError, "sizes"),
+    "no sizes": (lambda c, x, out: c.all_gather(x, sizes=[]), ValueError, "sizes"),
+    "a negative size": (lambda c, x, out: c.reduce_scatter(x, sizes=[5, -1]), ValueError, "sizes"),
+    "a vast size": (lambda c, x, out: c.all_gather(x, sizes=[4, 2**70]), ValueError, "sizes"),
+    "sizes of another sum": (lambda c, x, out: c.reduce_scatter(x, sizes=[1, 2]), ValueError, "x"),
+    "x not its own size": (lambda c, x, out: c.all_gather(x, sizes=[1, 3], out=out), ValueError, "x"),
+    "sizes along no dim": (lambda c, x, out: c.all_gather(x, 2, sizes=[4, 4]), ValueError, "dim"),
     "out's shape": (lambda c, x, out: c.all_gather(x, out=out), ValueError, "out"),
     "out's type": (lambda c, x, out: c.all_reduce(x.half(), out=out), TypeError, "out"),
     "out a list": (lambda c, x, out: c.all_reduce(x, out=[]), TypeError, "out"),
@@ -85,6 +96,6 @@ def test_a_closed_communicator(device):
         comm.all_reduce(torch.ones(3, device=device))
 
 
-def test_there_is_no_backward_pass():
+def test_a_call_with_out_has_no_backward_pass():
     with Communicator.local(["cpu"])[0] as comm, pytest.raises(NotImplementedError, match="backward"):
-        comm.all_reduce(torch.ones(3, requires_grad=True)).sum().backward()
+        comm.all_reduce(torch.ones(3, requires_grad=True), out=torch.empty(3)).sum().backward()

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 import sennit
 from mhc.cases import make_case
+from sennit import mhc
 from sennit.comm import Communicator
 
 from .groups import capture
@@ -115,11 +116,19 @@ def test_ranks_that_disagree_in_shape_whatever_their_routes(device):
 
 def differentiate():
     with Communicator(device="cpu", max_bytes=0, timeout=30) as comm:
-        for options in ({}, {"out": torch.empty(4)}):
+        x, case = torch.ones(4, requires_grad=True), make_case("cpu", 2, 128)
+        out = mhc.Boundary(None, None, None, None)
+        own = case.rows(slice(1)).but(x=case.x.requires_grad_())
+        for refusing in (
+            comm.all_reduce(x, out=torch.empty(4)),
+            comm.all_gather(x.double()),
+            *comm.post_pre_sharded(**own.arguments("post_pre"), out=out)[:5],
+        ):
             with pytest.raises(NotImplementedError, match="no backward pass"):
-                comm.all_reduce(torch.ones(4, requires_grad=True), **options).sum().backward()
-        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
-            comm.all_reduce(forward_ad.make_dual(torch.ones(4), torch.ones(4)), out=torch.empty(4))
+                refusing.sum().backward()
+        for options in ({}, {"out": torch.empty(4)}):
+            with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
+                comm.all_reduce(forward_ad.make_dual(torch.ones(4), torch.ones(4)), **options)
         return comm.all_reduce(torch._neg_view(torch.ones(2))).tolist()
 
 

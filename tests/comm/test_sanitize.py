@@ -1,11 +1,14 @@
 """Small calls for compute-sanitizer. It runs one kernel at a time, so the group has one rank."""
 
+import contextlib
+
 import pytest
 import torch
 
 from mhc.cases import each_tier, make_case
 
 from .reference import assert_same_bits, call, draw, each_collective, each_kernel
+from .shards import SHARDED_KERNELS, each_split, sharded_kernel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
@@ -16,6 +19,25 @@ def test_every_collective_kernel(make_group, name):
     for forced in each_kernel("cuda", name):
         with forced:
             assert_same_bits(call(comm, name, x.cuda(), -1).cpu(), x)
+    comm.check()
+
+
+@each_split
+def test_every_kernel_with_sizes(make_group, name):
+    (comm,), (x,) = make_group("cuda", 1).comms, draw(1, (3, 7, 239))
+    for forced in each_kernel("cuda", name):
+        with forced:
+            assert_same_bits(call(comm, name, x.cuda(), 1, sizes=[7]).cpu(), x)
+    comm.check()
+
+
+@pytest.mark.parametrize("way", [*(kernel for kernel in SHARDED_KERNELS if "pair" not in kernel), "launches"])
+def test_the_sharded_boundary(make_group, way):
+    case = make_case("cpu", 11, 1000 if way == "launches" else 1024).map(torch.Tensor.cuda)
+    (comm,), right = make_group("cuda", 1).comms, case.run(quant="1x128")
+    with contextlib.nullcontext() if way == "launches" else sharded_kernel(way):
+        ours = comm.post_pre_sharded(**case.arguments("post_pre"), sizes=[11], quant="1x128")
+    assert_same_bits([tensor.cpu() for tensor in ours], [tensor.cpu() for tensor in right])
     comm.check()
 
 

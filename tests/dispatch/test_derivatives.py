@@ -1,5 +1,6 @@
 """Each way of asking the public functions for a derivative gives the right one, or a refusal."""
 
+import itertools
 import weakref
 
 import pytest
@@ -165,9 +166,12 @@ def test_a_buffer_that_is_filled_again_lets_go_of_the_last_steps_graph():
         out.sum().backward()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fnuz, torch.complex64], ids=str)
-@pytest.mark.parametrize("fills", [False, True])
-def test_a_gather_of_any_type_refuses_a_gradient(dtype, fills):
+@pytest.mark.parametrize(
+    ("dtype", "fills"),
+    [(torch.float32, True), *itertools.product([torch.float8_e4m3fnuz, torch.complex64], [False, True])],
+    ids=str,
+)
+def test_a_gather_that_has_no_adjoint_refuses_a_gradient(dtype, fills):
     x = torch.ones(4, dtype=dtype, requires_grad=True)
     with Communicator.local(["cpu"])[0] as comm:
         result = comm.all_gather(x, out=torch.empty(4, dtype=dtype) if fills else None)

@@ -8,6 +8,9 @@ from .walk import Call, each_op
 
 # tests/mhc has their values, and test_derivatives.py their FP8 outputs.
 DIFFERENTIABLE = {f"sennit_mhc_{name}" for name in ("post_pre", "pre", "expand_pre", "post", "head")}
+# tests/comm has these.
+DIFFERENTIABLE |= {f"sennit_comm_{name}" for name in ("all_reduce", "all_gather", "reduce_scatter")}
+DIFFERENTIABLE |= {"_collective", "_post_pre_sharded_separately"}
 
 
 @each_op

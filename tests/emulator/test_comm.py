@@ -159,9 +159,11 @@ def test_a_rank_that_never_comes_is_named(make_group):
 def test_ranks_compare_a_call_that_moves_no_data(card, make_group):
     agree = torch.ops.sennit.sennit_comm_agree
     group = make_group(2)
-    group.run(lambda c: agree(torch.ones(8), c._peers.id, 0, 0))
+    group.run(lambda c: agree(torch.ones(8), c._peers.id, 0, 0, None))
     assert card.launched == card.kernels_of("comm.agree") * 2
-    assert_errors(group.attempt(lambda c: agree(torch.ones(8 + c.rank), c._peers.id, 0, 0)), "ranks disagree")
+    assert_errors(
+        group.attempt(lambda c: agree(torch.ones(8 + c.rank), c._peers.id, 0, 0, None)), "ranks disagree"
+    )
 
 
 def test_another_librarys_output_is_spoilt_after_a_failure_alone(make_group):
