@@ -2,9 +2,11 @@
 
     torchrun --standalone --nproc-per-node 2 examples/tensor_parallel.py
 
+It then runs them with the boundary sharded, so that each rank keeps only its own tokens' streams.
 It uses a GPU for each rank if there are enough, and otherwise the CPU.
 """
 
+import functools
 import os
 
 import torch
@@ -36,8 +38,9 @@ up, down = (torch.randn(2, INNER, HIDDEN) / HIDDEN**0.5).to(device, torch.bfloat
 embeddings = torch.randn(TOKENS, HIDDEN).to(device, torch.bfloat16)
 
 
-def forward(post_pre, up, down):
+def forward(post_pre, up, down, own=slice(None)):
     b = mhc.expand_pre(embeddings, *weights)
+    b = b._replace(residual=b.residual[own], post_mix=b.post_mix[own], comb_mix=b.comb_mix[own])
     for _ in range(LAYERS):
         partial = torch.nn.functional.silu(b.y @ up.T) @ down
         b = post_pre(partial, b.residual, b.post_mix, b.comb_mix, *weights)
@@ -45,10 +48,15 @@ def forward(post_pre, up, down):
 
 
 with Communicator(device=device) as comm:
-    y = forward(comm.post_pre, *(matrix.tensor_split(comm.world_size)[comm.rank] for matrix in (up, down)))
+    mlp = [matrix.tensor_split(comm.world_size)[comm.rank] for matrix in (up, down)]
+    y = forward(comm.post_pre, *mlp)
+    tokens = torch.arange(TOKENS).tensor_split(comm.world_size)  # the shares need not be equal
+    boundary = functools.partial(comm.post_pre_sharded, sizes=[len(share) for share in tokens])
+    sharded = forward(boundary, *mlp, own=tokens[comm.rank])
     alone = forward(mhc.post_pre, up, down)
-    error = float((y - alone).norm() / alone.norm())
-    alike = bool((comm.all_gather(y[None]) == y).all())
+    error = max(float((each - alone).norm() / alone.norm()) for each in (y, sharded))
+    both = torch.stack([y, sharded])
+    alike = bool((comm.all_gather(both[None]) == both).all())
     comm.check()  # on a GPU, where a fault is known only once the calls have run
     if comm.rank == 0:
         print(f"{comm}\nthe same bits on every rank: {alike}\nrelative difference from one rank: {error:.1e}")
