@@ -108,7 +108,7 @@ SENNIT_API sennit_status sennit_comm_all_gather(sennit_comm comm, const sennit_c
 SENNIT_API sennit_status sennit_comm_reduce_scatter(sennit_comm comm, const sennit_comm_args* args);
 
 /* sennit_mhc_post_pre of the sum of the ranks' args->x, with the same bits as the two calls. On a GPU it is
- * one launch for an x of up to 1.99 MiB whose rows are multiples of 8 bytes. It does not update the
+ * one launch where that is faster: see docs/comm.md. It does not update the
  * residual in place, and takes no x_shares. */
 SENNIT_API sennit_status sennit_comm_post_pre(sennit_comm comm, const sennit_mhc_args* args);
 

@@ -53,6 +53,16 @@ template <int kThreads>
 struct NamedBarrier {
   int id;
   SENNIT_DEVICE void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
+  // `sync`, which also tells whether every thread voted for it.
+  SENNIT_DEVICE bool all(bool vote) const {
+    uint32_t result;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+        : "=r"(result)
+        : "r"(id), "n"(kThreads), "r"(uint32_t{vote})
+        : "memory");
+    return result != 0;
+  }
   SENNIT_DEVICE void arrive() const {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
   }

@@ -165,6 +165,9 @@ SENNIT_DEVICE void prefetch_run(const void* global, uint32_t bytes) {
 // Between a thread's stores to shared memory and TMA's reading them.
 SENNIT_DEVICE void fence_for_tma() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
+// The same for global memory that this launch has written, once the thread has acquired that.
+SENNIT_DEVICE void fence_global_for_tma() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
+
 SENNIT_DEVICE void store_tile(const TensorMap& map, Coordinates at, const void* shared) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map,
                                   {at.column, at.row, at.batch}, shared);

@@ -5,7 +5,7 @@ import torch
 from mhc.cases import make_case
 
 from .groups import MAX_BYTES, capture
-from .reference import DTYPES, as_bytes, assert_same_bits, call, draw, expected, total
+from .reference import DTYPES, as_bytes, assert_same_bits, call, draw, expected, in_one_launch, total
 
 
 class Program:
@@ -26,12 +26,12 @@ class Program:
 
     def add_boundary(self, tokens, hidden, dtype):
         case = make_case(self.group.device, tokens, hidden, dtype=dtype)
-        self._add(
-            case.x.shape,
-            dtype,
-            lambda comm, x: comm.post_pre(**case.but(x=x).arguments("post_pre")).y,
-            lambda xs: [case.but(x=total(xs)).run().y] * len(xs),
-        )
+
+        def body(comm, x):
+            with in_one_launch(case):
+                return comm.post_pre(**case.but(x=x).arguments("post_pre")).y
+
+        self._add(case.x.shape, dtype, body, lambda xs: [case.but(x=total(xs)).run().y] * len(xs))
 
     def run_and_check(self):
         assert_same_bits(self.group.run(self._body), self._expected(), "[rank][step]")

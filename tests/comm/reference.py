@@ -8,6 +8,7 @@ import math
 import pytest
 import torch
 
+from mhc.gpu import has_hopper_kernels
 from sennit import pack
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
@@ -31,6 +32,17 @@ def each_kernel(device, name):
     if device == "cpu":
         return [contextlib.nullcontext()]
     return [pack.force(f"comm.{name}", f"comm_{name}_{kernel}") for kernel in KERNELS[name]]
+
+
+def in_one_launch(case):
+    """A context for `comm.post_pre`. Where launches overlap, no rule takes the portable fused kernel."""
+    streams, hidden = case.residual.shape[-2:]
+    if not case.x.is_cuda or streams != 4 or hidden % 8:
+        return contextlib.nullcontext()
+    if case.x.dtype == torch.bfloat16 and hidden % 1024 == 0 and has_hopper_kernels():
+        return contextlib.nullcontext()
+    label = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[case.x.dtype]
+    return pack.force("comm.post_pre", f"comm_post_pre_portable_{label}")
 
 
 def draw(world, shape, dtype=torch.bfloat16, device="cpu", seed=0):

@@ -25,6 +25,11 @@ def sharded_kernel(kernel):
     return pack.force("comm.post_pre_sharded", f"comm_post_pre_sharded_{kernel}")
 
 
+def width_for(kernel, tuned):
+    """One for which `mhc.post_pre` takes the kernel's tier, and so has its bits."""
+    return tuned + 16 * kernel.startswith("portable")
+
+
 class Uneven:
     """A gather or a scatter. `shape` has None for the dimension that is split."""
 
@@ -84,7 +89,8 @@ class Form:
         if self.name in SPLITS:
             width = {"small": 104, "large": 150_000}[self.way]
             return Uneven(self.device, self.name, sizes, (None, width), seed=seed)
-        return make_shards(self.device, sizes, 1024, 3 if self.way == "launches" else 4, seed=seed)
+        streams = 3 if self.way == "launches" else 4
+        return make_shards(self.device, sizes, width_for(self.way, 1024), streams, seed=seed)
 
     def forced(self):
         return sharded_kernel(self.way) if self.way in SHARDED_KERNELS else contextlib.nullcontext()

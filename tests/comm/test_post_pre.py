@@ -6,16 +6,17 @@ import torch
 from mhc.cases import DISTINCT_NUMBERS, EPS_OUTSIDE, Result, each_form, each_tier, make_case
 from mhc.checks import assert_fp8_is_cast_of_y
 from mhc.gpu import has_hopper_kernels, launches_of
-from sennit import mhc
+from sennit import mhc, pack
 from sennit.bench.comm.green_contexts import disjoint_streams
 
 from .groups import gpu_streams
 from .programs import Program
-from .reference import assert_errors, assert_same_bits, draw, each_dtype, total
+from .reference import assert_errors, assert_same_bits, draw, each_dtype, in_one_launch, total
 
 
 def fused(comm, case, xs, **options):
-    return comm.post_pre(**case.but(x=xs[comm.rank]).arguments("post_pre"), **options)
+    with in_one_launch(case):
+        return comm.post_pre(**case.but(x=xs[comm.rank]).arguments("post_pre"), **options)
 
 
 def check(group, case, **options):
@@ -23,6 +24,10 @@ def check(group, case, **options):
     right = case.but(x=total(xs)).run(**options)
     outputs = group.run(lambda comm: fused(comm, case, xs, **options))
     assert_same_bits(outputs, [right] * group.world, f"{case.x.shape} [rank][field]")
+    by_rule = group.run(
+        lambda comm: comm.post_pre(**case.but(x=xs[comm.rank]).arguments("post_pre"), **options)
+    )
+    assert_same_bits(by_rule, outputs, f"{case.x.shape} by rule")
 
 
 @each_tier
@@ -47,7 +52,7 @@ def test_eps_outside_sqrt(make_group, device, hidden):
 
 
 @each_dtype
-@pytest.mark.parametrize(("hidden", "streams"), [(7168, 4), (37, 3)])
+@pytest.mark.parametrize(("hidden", "streams"), [(7168, 4), (32768, 4), (37, 3)])
 def test_every_type_and_an_odd_width(make_group, device, dtype, hidden, streams):
     check(make_group(device, 4), make_case(device, 3, hidden, streams, dtype))
 
@@ -90,7 +95,9 @@ def test_it_casts_to_fnuz_where_out_has_that_type(make_group):
 @pytest.mark.parametrize("world", [2, 3])
 def test_ranks_that_disagree_on_the_tokens(make_group, device, world, hidden):
     cases = [make_case(device, 4 + (rank == 1), hidden) for rank in range(world)]
-    outcomes = make_group(device, world).attempt(lambda c: c.post_pre(**cases[c.rank].arguments("post_pre")))
+    outcomes = make_group(device, world).attempt(
+        lambda c: fused(c, cases[c.rank], [case.x for case in cases])
+    )
     assert_errors(outcomes, "ranks disagree", "post_pre")
 
 
@@ -113,7 +120,7 @@ def test_a_missing_rank_gives_nans_and_is_named(make_group, world, hidden):
 
     def body(comm):
         if comm.rank != 1:
-            outputs.append(Result(*comm.post_pre(**case.arguments("post_pre"))))
+            outputs.append(Result(*fused(comm, case, [case.x] * world)))
 
     outcomes = make_group("cuda", world, timeout=0.3).attempt(body)
     assert_errors(outcomes[::2], "rank 1 did not arrive")
@@ -125,9 +132,33 @@ def test_a_missing_rank_gives_nans_and_is_named(make_group, world, hidden):
 @pytest.mark.parametrize("world", [2, 8])
 def test_it_is_one_launch(make_group, world, hidden):
     comm, case = make_group("cuda", world).comms[0], make_case("cuda", 64, hidden)
-    (name,) = launches_of(lambda: comm.post_pre(**case.arguments("post_pre"), quant="1x128"))
+    (name,) = launches_of(lambda: fused(comm, case, [case.x], quant="1x128"))
     tuned = hidden % 1024 == 0 and has_hopper_kernels()
     assert name.startswith("comm_post_pre_sm90" if tuned else "comm_post_pre_portable")
+
+
+@pytest.mark.gpu
+def test_it_is_two_launches_where_a_plain_sum_would_pull(make_group):
+    comm, case = make_group("cuda", 8).comms[0], make_case("cuda", 96, 7168)
+    first, second = launches_of(lambda: comm.post_pre(**case.arguments("post_pre")))
+    assert (first, second[:4]) == ("comm_all_reduce_pull_two_shot", "mhc_")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "hidden", "tokens", "kernel"),
+    [
+        (2, 7168, 109, "sm90_one_shot"),
+        (2, 7168, 110, "sm90_steps"),
+        (8, 7168, 32, "sm90_two_shot"),
+        (8, 7168, 73, "sm90_two_shot"),
+        (8, 7168, 74, "sm90_steps"),
+        (8, 2880, 1, "portable_pdl_steps"),
+    ],
+)
+def test_the_rules_take_two_launches_where_one_would_be_slower(ranks, hidden, tokens, kernel):
+    shape = {"dtype": "bf16", "streams": 4, "hidden": hidden, "ranks": ranks, "tokens": tokens}
+    report = pack.explain(pack.Call("comm.post_pre", shape, target="sm_90a", sm_count=132))
+    assert report["kernel"] == f"comm_post_pre_{kernel}"
 
 
 @pytest.mark.gpu

@@ -21,7 +21,7 @@ from sennit.bench.comm.green_contexts import disjoint_streams
 
 from .groups import gpu_streams
 from .reference import assert_errors, assert_same_bits, each_dtype
-from .shards import SHARDED_KERNELS, Form, Shards, make_shards, sharded_kernel
+from .shards import SHARDED_KERNELS, Form, Shards, make_shards, sharded_kernel, width_for
 
 CASTS = ({"quant": "1x128"}, {"quant": "1x32"}, UE8M0_1X128)
 
@@ -74,7 +74,7 @@ def test_every_option(make_group, device, hidden, shifted, return_y):
 def test_every_kernel_with_every_cast(make_group, kernel, shifted):
     for sizes in ([1, 0], [9, 17]) if kernel == "sm90_pair" else ([0, 1, 0], [9, 0, 11, 1, 8, 2, 0, 3]):
         group = make_group("cuda", len(sizes))
-        shards = make_shards("cuda", sizes, 7168 if shifted else 1024, shifted=shifted)
+        shards = make_shards("cuda", sizes, width_for(kernel, 7168 if shifted else 1024), shifted=shifted)
         for options in ({}, *CASTS, *(cast | {"return_y": False} for cast in CASTS)):
             right = shards.expected(**options)
             with sharded_kernel(kernel):
@@ -246,3 +246,36 @@ def test_ranks_with_unequal_sms(make_group, way):
     for sizes in ([90, 10], [3, 120], [0, 40], [40, 0]):
         with form.forced():
             check(group, form.make(sizes), quant="1x128")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["sm90_pair", "sm90_push", "sm90_pull"])
+def test_a_row_too_long_for_shared_memory(make_group, kernel):
+    shards = make_shards("cuda", [2, 1], 32768)
+    right, group = shards.expected(quant="1x32"), make_group("cuda", 2)
+    with sharded_kernel(kernel):
+        assert_same_bits(group.run(lambda comm: shards.run(comm, quant="1x32")), right)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["sm90_pair", "sm90_push", "sm90_pull"])
+def test_blocks_that_get_no_sm_until_others_have_left(make_group, kernel):
+    """Each has a token that the peer waits for, so those that wait for the peer's must make room."""
+    streams = disjoint_streams(gpu_streams()[0].device, 2)
+    group, shards = make_group("cuda", 2, streams=streams, timeout=0.2), make_shards("cuda", [70, 70], 2048)
+    right, others = shards.expected(quant="1x128"), [torch.cuda.Stream() for _ in range(8)]
+    torch.cuda._sleep(1)  # loads its kernel
+
+    def body(comm):
+        return [shards.run(comm, quant="1x128") for _ in range(3)]
+
+    with sharded_kernel(kernel):
+        graphs, outputs = group.capture(body)
+    for stream in others:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(1_000_000_000)  # one thread leaves its SM too few registers for a block
+    group.replay(graphs)
+    torch.cuda.current_stream().synchronize()
+    assert not any(stream.query() for stream in others)
+    group.run(lambda comm: None)
+    assert_same_bits(outputs, [[own] * 3 for own in right])

@@ -167,11 +167,12 @@ def test_under_replay_a_fault_gives_nans_and_check_raises(make_group, form):
     torch.cuda.synchronize()
     assert_same_bits(outputs, call.expected())
 
-    def body(comm):
-        for _ in range(50 * (comm.rank != IDLE)):  # only the first waits
-            graphs[comm.rank].replay()
-
-    assert_errors([group.attempt(body)[BUSY]], f"rank {IDLE} did not arrive")
+    # Only the first waits. The ranks take turns, since the driver queues few replays before it blocks.
+    for _ in range(50):
+        for rank in set(range(form.world)) - {IDLE}:
+            with torch.cuda.stream(group.streams[rank]):
+                graphs[rank].replay()
+    assert_errors([group.attempt(lambda comm: None)[BUSY]], f"rank {IDLE} did not arrive")
     assert is_spoilt(outputs[BUSY])
 
 

@@ -16,6 +16,7 @@ from comm.reference import (
     expected,
     total,
 )
+from comm.shards import Uneven, each_split, make_shards
 from mhc.cases import UE8M0_1X128, Result, make_case
 from mhc.checks import assert_accurate
 from sennit import pack
@@ -114,6 +115,50 @@ def test_the_fused_all_reduce_with_ue8m0_scales(card, make_group):
     assert_same_bits(got, [case.but(x=total(xs)).run(**UE8M0_1X128)] * 2)
 
 
+@each_split
+def test_uneven_parts_and_idle_ranks(card, make_group, name):
+    calls = [
+        Uneven("cpu", name, [5, 0, 2], (None, 1001)),
+        Uneven("cpu", name, [0, 0, 9], (3, None, 260), torch.float32),
+        Uneven("cpu", name, [1, 700, 0], (7, None), torch.float16),
+    ]
+    group, right = make_group(3), list(zip(*(each.expected() for each in calls), strict=True))
+    for kernel in card.kernels_of(f"comm.{name}"):
+        got = group.run(lambda c: [each.run(c) for each in calls], f"comm.{name}", kernel)
+        assert_same_bits(got, right, kernel)
+
+
+@pytest.mark.parametrize("way", ["", "_pull"])
+@pytest.mark.parametrize(
+    ("sizes", "hidden", "dtype", "options"),
+    [
+        ([2, 3], 400, "bf16", {"quant": "1x32"}),
+        ([3, 0, 1], 272, "fp16", {"quant": "1x128", "return_y": False}),
+        ([1, 0, 0, 0, 10], 4096, "fp32", {}),  # so many bytes that y is staged
+    ],
+)
+def test_the_sharded_boundary(card, make_group, way, sizes, hidden, dtype, options):
+    shards = make_shards("cpu", sizes, hidden, 4, DTYPES[["bf16", "fp16", "fp32"].index(dtype)])
+    kernel = f"comm_post_pre_sharded_portable_{dtype}{way}"
+    got = make_group(len(sizes)).run(lambda c: shards.run(c, **options), "comm.post_pre_sharded", kernel)
+    assert len(card.launched) == len(sizes)
+    assert card.launched.count("comm_post_pre_sharded_idle") == sizes.count(0)
+    assert_same_bits(got, shards.expected(**options))
+
+
+def test_a_sharded_boundary_in_steps(card, make_group):
+    shards = make_shards("cpu", [3, 0, 2], 264, 3)
+    got = make_group(3).run(lambda c: shards.run(c, quant="1x128"))
+    assert_same_bits(got, shards.expected(quant="1x128"))
+
+
+def test_ranks_whose_sizes_differ_get_an_error_and_no_y(make_group):
+    shards, outputs = [make_shards("cpu", sizes, 272) for sizes in ([2, 0], [1, 1])], []
+    outcomes = make_group(2).attempt(lambda c: outputs.append(shards[c.rank].run(c)))
+    assert_errors(outcomes, "ranks disagree", "with sizes [2, 0]")
+    assert [output.y.isnan().all() for output in outputs] == [True] * 2
+
+
 @pytest.mark.parametrize("kernel", ["push_one_shot", "pull_two_shot"])
 def test_ranks_that_disagree_get_an_error_and_no_sum(make_group, kernel):
     x, outputs = torch.ones(3000), []
@@ -159,11 +204,9 @@ def test_a_rank_that_never_comes_is_named(make_group):
 def test_ranks_compare_a_call_that_moves_no_data(card, make_group):
     agree = torch.ops.sennit.sennit_comm_agree
     group = make_group(2)
-    group.run(lambda c: agree(torch.ones(8), c._peers.id, 0, 0, None))
+    group.run(lambda c: agree(torch.ones(8), c._peers.id, 0, 0))
     assert card.launched == card.kernels_of("comm.agree") * 2
-    assert_errors(
-        group.attempt(lambda c: agree(torch.ones(8 + c.rank), c._peers.id, 0, 0, None)), "ranks disagree"
-    )
+    assert_errors(group.attempt(lambda c: agree(torch.ones(8 + c.rank), c._peers.id, 0, 0)), "ranks disagree")
 
 
 def test_another_librarys_output_is_spoilt_after_a_failure_alone(make_group):

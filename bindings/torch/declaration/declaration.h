@@ -57,7 +57,7 @@ struct Field {
   bool is_always_returned = false;
   bool is_only_in_out_form = false;
   bool is_symbolic = false;  // of a list of integers: they are sizes, which a compiler need not fix
-  // Of an option. Stored programs call by position, so one that a released op has gained goes after all else.
+  // Stored programs call by position, so an argument that a released op has gained goes after all else.
   int revision = 0;
   double fallback = 0;
   std::string replaced{};                  // of an output: the input whose memory it may have, exactly
@@ -68,6 +68,10 @@ struct Field {
   Field& optional() { return set(is_optional); }
   // An optional output that the functional form never leaves out.
   Field& always_returned() { return set(is_always_returned); }
+  Field& since(int number) {
+    revision = number;
+    return *this;
+  }
   Field& symbolic() { return set(is_symbolic); }
   Field& only_in_out_form() { return set(is_only_in_out_form); }
 

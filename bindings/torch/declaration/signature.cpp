@@ -22,6 +22,7 @@ Spelling spelling_of(Kind kind) {
 bool is_list(const Field& field) { return field.kind == Kind::kTensors || field.kind == Kind::kIntegers; }
 
 std::string default_text(const Field& option) {
+  if (option.is_optional) return "None";
   if (option.kind == Kind::kFlagPointer) return option.fallback != 0 ? "True" : "False";
   return option.kind == Kind::kFloatPointer ? fmt::format("{:#}", option.fallback)
                                             : fmt::format("{:.0f}", option.fallback);

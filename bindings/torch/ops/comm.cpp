@@ -45,7 +45,7 @@ void declare_collective(const char* name, int kind) {
   op.input("comm", op.call.comm);
   if (kind != SENNIT_COMM_ALL_REDUCE) {
     op.input("dim", op.call.dim);
-    op.call.division.declare(op);
+    op.call.division.declare(op, 1);
   }
   op.output("out", op.call.out, Form::kElements);
 }
@@ -64,7 +64,7 @@ void declare_agree() {
   op.input("comm", op.call.comm);
   op.input("dim", op.call.dim);
   op.input("op", op.call.op);
-  op.call.division.declare_sizes(op);
+  op.call.division.declare_sizes(op, 1);
 }
 
 struct Spoil final : CommCall {

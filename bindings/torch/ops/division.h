@@ -13,11 +13,12 @@ struct DivisionArguments {
   int32_t world_size = kInOutForm;  // no upper bound: the route through torch.distributed asks for shapes too
   int32_t rank = 0;
 
-  void declare_sizes(auto& op) { op.input("sizes", sizes).symbolic(); }
-  void declare(auto& op) {
-    declare_sizes(op);
+  // `revision` is the one with which the op has gained `sizes`.
+  void declare_sizes(auto& op, int revision) { op.input("sizes", sizes).symbolic().since(revision); }
+  void declare(auto& op, int revision) {
+    declare_sizes(op, revision);
     op.selector("world_size", world_size);
-    op.selector("rank", rank);
+    op.selector("rank", rank).since(revision);
   }
 
   // None in the `_out` form, which leaves the check to the communicator.

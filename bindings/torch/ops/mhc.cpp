@@ -158,7 +158,7 @@ void declare_boundary(const char* name, MhcOp kind, Input input = Input::kPlain)
   }
 
   if (reduces) op.input("comm", call.comm);
-  if (input == Input::kSharded) call.division.declare(op);
+  if (input == Input::kSharded) call.division.declare(op, 0);
   if (input == Input::kOfTerms) op.input("x_shares", call.x_shares, Form::kElements);
   op.selector("quant", call.quant);  // in the `_out` form, as in C, y_scale selects the cast
   op.selector("return_y", call.return_y);

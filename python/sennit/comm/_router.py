@@ -98,17 +98,16 @@ class Router:
             return self._distributed(op, x, dim, sizes, out)
         op = ops.PLAIN[op]
         if out is None:
-            split = () if op == ops.ALL_REDUCE else (dim, sizes, self.world_size, self.rank)
+            split = () if op == ops.ALL_REDUCE else (dim, self.world_size, sizes, self.rank)
             result: Tensor = ops.OPS[op].dispatch((x, self.key, *split))
             return result
         source = x.contiguous() if out is x else x
-        inputs = (source, self.key) if op == ops.ALL_REDUCE else (source, self.key, dim, sizes)
-        ops.OPS[op].out.dispatch((*inputs, out))
+        ops.OPS[op].out.dispatch((source, self.key, *((out,) if op == ops.ALL_REDUCE else (dim, out, sizes))))
         return out
 
     def _distributed(self, op: int, x: Tensor, dim: int, sizes: Sizes, out: Tensor | None) -> Tensor:
         if out is None:
-            result: Tensor = calls.call(COLLECTIVE, (x, self.key, op, dim, sizes, self.world_size, self.rank))
+            result: Tensor = calls.call(COLLECTIVE, (x, self.key, op, dim, self.world_size, sizes, self.rank))
             return result
         calls.call(_DISTRIBUTED_OUT, (x, self.key, op, dim, sizes, out))
         return out
@@ -147,7 +146,7 @@ def counting_refusals(key: int) -> Iterator[Router]:
         raise
 
 
-def _collective(x: Tensor, key: int, op: int, dim: int, sizes: Sizes, world_size: int, rank: int) -> Tensor:
+def _collective(x: Tensor, key: int, op: int, dim: int, world_size: int, sizes: Sizes, rank: int) -> Tensor:
     with counting_refusals(key) as router:
         if router.fallback is not None and not router.is_direct(x, dim, sizes):
             return router.fallback.run(op, x, dim, sizes)
@@ -161,7 +160,7 @@ def _collective(x: Tensor, key: int, op: int, dim: int, sizes: Sizes, world_size
 
 
 def _collective_fake(
-    x: Tensor, key: int, op: int, dim: int, sizes: Sizes, world_size: int, rank: int
+    x: Tensor, key: int, op: int, dim: int, world_size: int, sizes: Sizes, rank: int
 ) -> Tensor:
     return x.new_empty(ops.output_shape(op, x, dim, world_size, rank, sizes))
 
@@ -174,7 +173,7 @@ def _distributed_out(x: Tensor, key: int, op: int, dim: int, sizes: Sizes, out: 
 
 # For the calls through `torch.distributed`, and for backward passes, whose route it picks as it runs.
 COLLECTIVE = schemas.define(
-    "_collective(Tensor x, int key, int op, int dim, SymInt[]? sizes, int world_size, int rank) -> Tensor",
+    "_collective(Tensor x, int key, int op, int dim, int world_size, SymInt[]? sizes, int rank) -> Tensor",
     _collective,
     _collective_fake,
 )

@@ -16,7 +16,6 @@ enum Column : size_t { kWorld, kBytes };
 // Packets double the traffic and save two fences and a crossing, so they suit what is bound by latency.
 // One shot sends a shard to each peer, and two shots send under twice the whole.
 constexpr int64_t kMostOneShotBytes = 512 << 10;  // sent to all peers together
-constexpr int64_t kMostTwoShotBytes = 1 << 20;
 
 int64_t packets_in(int64_t bytes) { return ceil_div<int64_t>(bytes, kPacketBytes); }
 

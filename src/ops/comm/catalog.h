@@ -17,7 +17,10 @@ extern const CatalogOp<ShardedLaunch> kIdleOp;  // a sharded boundary, on a rank
 // `bytes` is the size of x.
 inline pack::Shape shape_of(int world, int64_t bytes) { return {world, bytes}; }
 
-// Whether an inbox holds a two-shot all-reduce of so many bytes.
+// Of an all-reduce that the rules send in packets.
+inline constexpr int64_t kMostTwoShotBytes = 1 << 20;
+
+// Whether an inbox holds one of so many bytes.
 bool fits_two_shots(int64_t bytes, int64_t world);
 
 // The same op, with the headers that lay out what ranks share.

@@ -62,11 +62,13 @@ class Outline {
     Operands& operands = call.operands;
     if (splits()) {
       const uint64_t length = std::accumulate(lengths_.begin(), lengths_.end(), uint64_t{0});
-      operands = cut_rows(whole, rows_, length * entry_bytes_, entry_bytes_, lengths_);
+      operands =
+          cut_rows(whole, rows_, length * entry_bytes_, entry_bytes_, std::span(lengths_).first(world_));
     } else {
-      operands = cut_rows(whole, 1, call.bytes, call.bytes, {1});
+      operands = cut_rows(whole, 1, call.bytes, call.bytes, std::array{uint64_t{1}});
       std::fill_n(operands.cuts, world_, Operands::Cut(operands.cuts[0]));
     }
+    operands.in_whole = operands.shard(rank);
     operands.own = Shard::dense(call.gathers() ? x : out, operands.cuts[rank].bytes);
     return call;
   }
@@ -117,9 +119,15 @@ std::optional<Dims> read_sizes(const int64_t* sizes, size_t count) {
   return Dims(&required(sizes, "sizes"), count);
 }
 
-Operands cut_rows(void* whole, uint64_t rows, uint64_t pitch, uint64_t entry_bytes, const Lengths& lengths) {
-  Operands operands{
-      .own = {}, .whole = static_cast<uint8_t*>(whole), .pitch = pitch, .cuts = {}, .largest = 0};
+Operands cut_rows(void* whole, uint64_t rows, uint64_t pitch, uint64_t entry_bytes,
+                  std::span<const uint64_t> lengths) {
+  Operands operands{.own = {},
+                    .in_whole = {},
+                    .whole = static_cast<uint8_t*>(whole),
+                    .pitch = pitch,
+                    .largest = 0,
+                    .step = 0,
+                    .cuts = {}};
   uint64_t offset = 0;
   for (size_t rank = 0; rank < lengths.size(); ++rank) {
     const auto row_bytes = static_cast<uint32_t>(lengths[rank] * entry_bytes);
@@ -127,6 +135,7 @@ Operands cut_rows(void* whole, uint64_t rows, uint64_t pitch, uint64_t entry_byt
     operands.largest = std::max(operands.largest, operands.cuts[rank].bytes);
     offset += row_bytes;
   }
+  if (std::ranges::min(lengths) == std::ranges::max(lengths)) operands.step = operands.cuts[0].row_bytes;
   return operands;
 }
 

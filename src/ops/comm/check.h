@@ -53,7 +53,8 @@ Call check_boundary_call(Collective collective, const sennit_mhc_args& args, std
 void refuse_terms(const sennit_mhc_args& args);
 
 // Cuts each of `rows` rows, `pitch` bytes apart, into the ranks' lengths. An entry has `entry_bytes`.
-Operands cut_rows(void* whole, uint64_t rows, uint64_t pitch, uint64_t entry_bytes, const Lengths& lengths);
+Operands cut_rows(void* whole, uint64_t rows, uint64_t pitch, uint64_t entry_bytes,
+                  std::span<const uint64_t> lengths);
 
 // Throws SENNIT_UNSUPPORTED if `bytes` of the tensor of that name would not fit a staging buffer.
 void expect_room(const char* name, uint64_t bytes, const sennit_comm_config& config);

@@ -22,12 +22,11 @@ std::string rank_names(uint32_t fault) {
 }
 
 std::string describe(Gathered forms) {
-  constexpr std::array kCasts{"", "1x128", "1x32", "1x128 with ue8m0 scales",
-                              "1x128 with ue8m0 scales in fp32"};
+  constexpr std::array kCasts{"", "1x128", "1x32", "1x128 of ue8m0", "1x128 of ue8m0 in fp32"};
   if (forms.quant == 0) return forms.y != 0 ? " for y" : "";
-  return fmt::format(" for {}y_fp8 in {}{}", forms.y != 0 ? "y and " : "",
-                     kCasts.at(forms.quant % kCasts.size()),
-                     forms.packed_scales != 0 ? " with packed scales" : "");
+  return fmt::format(" for {}y_fp8 in {} with a {}{} y_scale", forms.y != 0 ? "y and " : "",
+                     kCasts.at(forms.quant % kCasts.size()), forms.packed_scales != 0 ? "packed, " : "",
+                     forms.column_major_scales != 0 ? "column-major" : "row-major");
 }
 
 std::string describe(const Signature& call, const Signature& other, int world) {

@@ -15,9 +15,14 @@ using pack::Shape;
 
 enum FusedColumn : size_t { kType, kStreams, kHidden, kRanks, kTokens, kGather = kTokens, kShardedTokens };
 
-// Beyond this a sharded boundary's packets cost more than the flags that they spare.
-constexpr int64_t kMostPushedBytes = 512 << 10;  // of x
-constexpr const char* kPushRule = ", with at most 512 KiB of x";
+// A fused all-reduce sends packets, so it loses to two launches where a plain one would rather pull. A pair's
+// takes one shot, and holds out longer.
+constexpr int64_t kMostPairBytes = 3 << 19;
+
+// Of a sharded boundary's x. Past the first, packets cost more than the flags that they spare. Past the
+// second, launches cost nothing to speak of, and the plain collectives keep more bytes in flight.
+constexpr int64_t kMostPushedBytes = 512 << 10;
+constexpr int64_t kMostPulledBytes = 4 << 20;
 
 Type type_of(const Shape& shape) { return static_cast<Type>(shape[kType]); }
 
@@ -62,34 +67,78 @@ KernelSpec portable_fused(const char* prefix, const char* source, Type type) {
   return kernel;
 }
 
+// The plain collectives and the mHC kernel, each as its own op chooses. It borrows an entry point, so that
+// rules, tuned rows and `force` can pick it as they pick a kernel. `tier` is the one whose place it may take.
+KernelSpec in_steps(std::string name, const KernelSpec& tier, const char* rule) {
+  return {.name = std::move(name),
+          .source = "ops/comm/portable/push.cu",
+          .targets = tier.targets,
+          .order = tier.order,
+          .threads = kThreads,
+          .suits = pack::always,
+          .rule = rule,
+          .same_code_as = "comm_agree"};
+}
+
+template <class Call>
+void add_sm90_steps(Description<Call>& op, const char* name) {
+  KernelSpec steps = in_steps(name, mhc::sm90_kernel(), "separate launches, for more tokens");
+  steps.accepts = [](const Shape& shape) { return mhc::is_tuned_shape(boundary_of(shape)); };
+  op.add(std::move(steps), InSteps());
+}
+
+KernelSpec portable_steps(const char* name, const char* rule) {
+  return in_steps(name, mhc::portable_kernel(Type::kBFloat16, true), rule);
+}
+
+KernelSpec fused_all_reduce(KernelSpec kernel) {
+  kernel.suits = [](const Shape& shape, int) {
+    const int64_t bytes = shape[kHidden] * type_bytes(type_of(shape)) * shape[kTokens];
+    return bytes <= (shape[kRanks] <= 2 ? kMostPairBytes : kMostTwoShotBytes);
+  };
+  kernel.rule += ", with at most 1 MiB of x, or 1.5 MiB on 2 ranks";
+  return kernel;
+}
+
 Description<FusedCall> describe_fused() {
   Description<FusedCall> op{fused_spec("comm.post_pre")};
   const auto add_sm90 = [&](const char* name, Algorithm algorithm) {
-    op.add(sm90_fused(name, "ops/comm/sm90/post_pre.cu", algorithm),
+    op.add(fused_all_reduce(sm90_fused(name, "ops/comm/sm90/post_pre.cu", algorithm)),
            std::bind_front(launch_sm90_fused, algorithm));
   };
   add_sm90("comm_post_pre_sm90_one_shot", Algorithm::kPushOneShot);
   add_sm90("comm_post_pre_sm90_two_shot", Algorithm::kPushTwoShot);
+  add_sm90_steps(op, "comm_post_pre_sm90_steps");
+
+  // The portable kernel overlaps nothing, and so saves only the gap between two launches.
+  KernelSpec dependent =
+      portable_steps("comm_post_pre_portable_pdl_steps", "separate launches, where PDL closes their gap");
+  dependent.features = {"pdl"};
+  op.add(std::move(dependent), InSteps());
   for (const Type type : kWideTypes) {
-    op.add(portable_fused("comm_post_pre", "ops/comm/portable/post_pre.cu", type), launch_portable_fused);
+    op.add(fused_all_reduce(portable_fused("comm_post_pre", "ops/comm/portable/post_pre.cu", type)),
+           launch_portable_fused);
     for (const int64_t hidden : {104, 4096}) {
-      for (const int world : {2, kMaxRanks})
-        op.spec.probes.push_back(fused_shape_of(type, 4, hidden, world, 1));
+      for (const int world : {2, kMaxRanks}) {
+        for (const int64_t tokens : {int64_t{1}, 2 * kMostPairBytes / (hidden * type_bytes(type))})
+          op.spec.probes.push_back(fused_shape_of(type, 4, hidden, world, tokens));
+      }
     }
   }
+  op.add(portable_steps("comm_post_pre_portable_steps", "separate launches, for any shape"), InSteps());
   return op;
 }
 
 void add_sharded(Description<ShardedCall>& op, KernelSpec kernel, Algorithm algorithm, Fused tier) {
   kernel.accepts = [algorithm, fuses = kernel.accepts](const Shape& shape) {
-    return fuses(shape) && can_fuse_sharded(shape) && size_of(shape).fits_inbox(algorithm);
+    const bool whole_pieces = shape[kHidden] % kPieceBytes == 0;  // in a row of y_fp8 too
+    return fuses(shape) && whole_pieces && size_of(shape).fits_inbox(algorithm);
   };
-  if (algorithm == Algorithm::kPushTwoShot) {
-    kernel.suits = [](const Shape& shape, int) {
-      return size_of(shape).row_bytes() * shape[kShardedTokens] <= kMostPushedBytes;
-    };
-    kernel.rule += kPushRule;
-  }
+  const int64_t most = algorithm == Algorithm::kPushTwoShot ? kMostPushedBytes : kMostPulledBytes;
+  kernel.suits = [most](const Shape& shape, int) {
+    return size_of(shape).row_bytes() * shape[kShardedTokens] <= most;
+  };
+  kernel.rule += fmt::format(", with at most {} KiB of x", most >> 10);
   const LaunchSharded launch = tier == Fused::kSm90 ? launch_sm90_sharded : launch_portable_sharded;
   op.add(std::move(kernel), std::bind_front(launch_sharded, algorithm, tier, launch));
 }
@@ -104,19 +153,24 @@ Description<ShardedCall> describe_sharded() {
   add_sm90("comm_post_pre_sharded_sm90_pair", Algorithm::kPushOneShot);
   add_sm90("comm_post_pre_sharded_sm90_push", Algorithm::kPushTwoShot);
   add_sm90("comm_post_pre_sharded_sm90_pull", Algorithm::kPullTwoShot);
+  add_sm90_steps(op, "comm_post_pre_sharded_sm90_steps");
   for (const Type type : kWideTypes) {
-    KernelSpec kernel = portable_fused("comm_post_pre_sharded", "ops/comm/portable/sharded.cu", type);
-    add_sharded(op, kernel, Algorithm::kPushTwoShot, Fused::kPortable);
-    kernel.same_code_as = kernel.name;
-    kernel.name += "_pull";
-    add_sharded(op, kernel, Algorithm::kPullTwoShot, Fused::kPortable);
+    const KernelSpec pushes = portable_fused("comm_post_pre_sharded", "ops/comm/portable/sharded.cu", type);
+    KernelSpec pulls = pushes;
+    pulls.name += "_pull";
+    pulls.same_code_as = pushes.name;
+    add_sharded(op, pushes, Algorithm::kPushTwoShot, Fused::kPortable);
+    add_sharded(op, pulls, Algorithm::kPullTwoShot, Fused::kPortable);
     for (const int64_t hidden : {2880, 4096}) {
       for (const int world : {2, kMaxRanks}) {
-        for (const int64_t tokens : {1, 200})
+        const int64_t most = kMostPulledBytes / (world * hidden * type_bytes(type));
+        for (const int64_t tokens : {int64_t{1}, most / 2, most + 1})
           op.spec.probes.push_back(sharded_shape_of({type, hidden, world, Gather::kBoth, tokens}, 4));
       }
     }
   }
+  op.add(portable_steps("comm_post_pre_sharded_portable_steps", "separate launches, for any shape"),
+         InSteps());
   return op;
 }
 
@@ -124,16 +178,5 @@ Description<ShardedCall> describe_sharded() {
 
 const CatalogOp<FusedCall> kPostPreOp(describe_fused);
 const CatalogOp<ShardedCall> kShardedOp(describe_sharded);
-
-bool can_fuse(const Shape& shape) {
-  const int64_t row_bytes = shape[kHidden] * type_bytes(type_of(shape));
-  return mhc::is_usual_shape(boundary_of(shape)) && fits_two_shots(row_bytes * shape[kTokens], shape[kRanks]);
-}
-
-// A row of y_fp8 must be whole pieces too.
-bool can_fuse_sharded(const Shape& shape) {
-  return mhc::is_usual_shape(boundary_of(shape)) && shape[kHidden] % kPieceBytes == 0 &&
-         size_of(shape).fits_inbox(Algorithm::kPullTwoShot);
-}
 
 }  // namespace sennit::comm

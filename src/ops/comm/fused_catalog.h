@@ -19,8 +19,14 @@ inline pack::Shape sharded_shape_of(const ShardedSize& size, int64_t streams) {
       size.most_tokens * size.world};
 }
 
-// Whether one launch serves a boundary of that shape.
-bool can_fuse(const pack::Shape& shape);
-bool can_fuse_sharded(const pack::Shape& shape);
+// The launch function of a choice that is no one kernel. The back end makes its launches.
+struct InSteps {
+  void operator()(const pack::LoadedKernel& /*kernel*/, const auto& /*call*/) const {}
+};
+
+template <class Call>
+bool is_in_steps(const Chosen<Call>& choice) {
+  return choice.function->template target<InSteps>() != nullptr;
+}
 
 }  // namespace sennit::comm

@@ -9,6 +9,7 @@
 #include "ops/comm/peer_access.h"
 #include "ops/mhc/catalog.h"
 #include "ops/mhc/launch.h"
+#include "ops/mhc_backward/catalog.h"
 
 namespace sennit::comm {
 namespace {
@@ -86,8 +87,10 @@ class GpuBackend final : public Backend {
     const mhc::Placement placement = place(boundary, args);
     const Call reduction = call.into(channel_.scratch());
     const pack::Shape shape = fused_shape_of(p.type, p.streams, p.hidden, channel_.world, p.tokens);
-    if (!can_fuse(shape)) return run_in_steps(reduction, p, placement, {});
     const Chosen kernel = choose(kPostPreOp, shape);
+    // A tuned row may name a fused kernel for more than an inbox holds.
+    if (is_in_steps(kernel) || !fits_two_shots(static_cast<int64_t>(call.bytes), channel_.world))
+      return run_in_steps(reduction, p, placement, {});
     in_order(call.stream, [&] { kernel.launch({next_exchange(reduction), {gpu_, p, placement}}); });
   }
 
@@ -96,10 +99,9 @@ class GpuBackend final : public Backend {
     const mhc::Placement placement = place(boundary.whole(), args);
     const Call scatter = boundary.scatter().into(channel_.scratch());
     const ShardedSize size = ShardedSize::of(boundary, channel_.world);
-    const pack::Shape shape = sharded_shape_of(size, own.streams);
-    if (!can_fuse_sharded(shape) || !size.fits_staging(scatter.bytes, channel_.buffer_bytes))
+    const Chosen kernel = choose(kShardedOp, sharded_shape_of(size, own.streams));
+    if (is_in_steps(kernel) || !size.fits_staging(scatter.bytes, channel_.buffer_bytes))
       return run_in_steps(scatter, own, placement, boundary.gathers());
-    const Chosen kernel = choose(kShardedOp, shape);
     const Chosen idle = choose(kIdleOp, shape_of(channel_.world, 1));
     in_order(args.stream,
              [&] { kernel.launch({next_exchange(scatter), boundary, {gpu_, own, placement}, idle}); });
@@ -110,7 +112,8 @@ class GpuBackend final : public Backend {
   void prepare() {
     for (const Listing* op : std::initializer_list<const Listing*>{
              &kAllReduceOp, &kAllGatherOp, &kReduceScatterOp, &kAgreeOp, &kPostPreOp, &kSkipOp, &kSpoilOp,
-             &kProbeOp, &kShardedOp, &kIdleOp, &mhc::catalog_op(mhc::Op::kPostPre)}) {
+             &kProbeOp, &kShardedOp, &kIdleOp, &mhc::catalog_op(mhc::Op::kPostPre), &mhc::backward::kSumsOp,
+             &mhc::backward::kFactorsOp, &mhc::backward::kRowsOp, &mhc::backward::kTotalsOp}) {
       for (const pack::LoadedKernel& kernel : op->load_all(gpu_)) sharing_->preload(kernel.handle);
     }
     gpu_.barrier_state(nullptr);

@@ -21,7 +21,9 @@ uint64_t random_name() {
   return uint64_t{source()} << 32U | source();
 }
 
-uint64_t this_format() { return digest(fmt::format("sennit {} {}", sennit_version(), sizeof(Window))); }
+uint64_t this_format() {
+  return digest(fmt::format("sennit {} {} {}", sennit_version(), sizeof(Window), sizeof(Header)));
+}
 
 uint64_t this_machine() {
   std::string boot;

@@ -9,12 +9,12 @@ namespace sennit::comm {
 Params params_for(const ExchangeCall& exchange, Algorithm algorithm) {
   const Call& call = exchange.call;
   Params p{.channel = exchange.channel,
-           .operands = call.operands,
            .type = call.type,
            .units = 0,
            .chunk_units = 0,
            .chunks = 0,
-           .owners = {}};
+           .owners = {},
+           .operands = call.operands};
   p.channel.nonce = exchange.nonce;
   p.channel.header = {call.signature, source_for(call, algorithm)};
   p.channel.header.signature.algorithm = algorithm;

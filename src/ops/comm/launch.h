@@ -27,7 +27,7 @@ struct FusedCall {
 // What a sharded boundary's kernel is given, once the ranks' common plan is made.
 struct ShardedLaunch {
   const mhc::BoundaryCall& boundary;  // of this rank's tokens
-  const ShardedExchange& exchange;
+  const ShardedExchange& exchange;    // not yet spread
   bool pdl;
 };
 

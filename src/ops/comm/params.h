@@ -21,7 +21,8 @@ struct alignas(16) Packet {
   uint64_t words[2];
 };
 
-// Written by peers, and read by its own rank alone: polling never crosses a link.
+// Written by peers and read by its own rank, so that polling crosses no link. Only a sharded boundary's y
+// goes the other way: see portable/records.cuh.
 struct alignas(128) Inbox {
   Packet headers[kMaxRanks][8];  // a line for each sender
   Packet flags[2][kMaxChunks][kMaxRanks];
@@ -79,47 +80,74 @@ struct Owners {
 
 struct Params {
   Channel channel;
-  Operands operands;
   Type type;
   uint32_t units;        // the packets or pieces of the largest shard
   uint32_t chunk_units;  // of a chunk
   uint32_t chunks;
   Owners owners;  // for a two-shot push
+  Operands operands;
 
   [[nodiscard]] SENNIT_INLINE Range chunk(uint32_t index) const {
     return Range{0, units}.run(index, chunk_units);
   }
 };
 
-// How a sharded boundary's y travels. A token's record is its y, its y_fp8 and its scales, in pieces.
+// A small divisor of numbers below 2^20. A GPU divides slowly.
+struct Divisor {
+  static constexpr uint32_t kShift = 31;
+
+  uint32_t value;
+  uint32_t reciprocal;
+
+  static constexpr Divisor of(uint32_t value) { return {value, ceil_div(1U << kShift, value)}; }
+
+  [[nodiscard]] SENNIT_INLINE constexpr uint32_t into(uint32_t number) const {
+    return static_cast<uint32_t>(uint64_t{number} * reciprocal >> kShift);
+  }
+};
+
+// How a sharded boundary's y travels. A token's record has three sections of whole pieces: its y, its y_fp8,
+// and its scales, each of which takes half a piece. A warp receives one segment of a section at a time.
 struct Records {
-  uint8_t* y;  // these three are for all tokens
-  uint8_t* y_fp8;
+  static constexpr uint32_t kMostPacketSegment = 256;  // in pieces
+  static constexpr uint32_t kMostStagedSegment = 512;
+  enum : int { kY, kFp8, kScales, kSections };
+
+  struct Section {
+    uint8_t* rows;   // for all tokens. Scales go by `y_scale`.
+    uint32_t first;  // of its pieces, in a record
+    uint32_t pieces;
+    uint32_t first_segment;
+  };
+
+  uint32_t staged;
+  uint32_t first;   // where they start: a packet of an inbox, or a piece of a staging buffer
+  uint32_t pieces;  // from one record to the next
+  Section sections[kSections];
   mhc::ScaleLayout y_scale;
+  uint32_t groups;  // of the cast
+  uint32_t scales_are_bytes;
   uint32_t first_tokens[kMaxRanks + 1];
+
   uint32_t most_tokens;  // of a rank
 
-  uint32_t y_pieces;
-  uint32_t fp8_pieces;
-  uint32_t scale_bytes;  // of a token
-  uint32_t scale_shift;  // one scale has 2^this of them
-  uint32_t pieces;       // from one record to the next
-  uint32_t first;        // where they start: a packet of an inbox, or if they are pulled a piece of staging
-  uint32_t pulled;
-  uint32_t eager;  // whether so few warps receive that each may poll all that it awaits
-
-  [[nodiscard]] SENNIT_INLINE uint32_t row_pieces() const { return y_pieces + fp8_pieces; }
-  [[nodiscard]] SENNIT_INLINE uint32_t scale_pieces() const { return ceil_div(scale_bytes, kPieceBytes); }
+  // Ranks may differ in the rest.
+  uint32_t segment_pieces;
+  uint32_t quiet;    // whether so many warps await packets that each polls only one
+  Divisor segments;  // of a record
+  Divisor peers;
+  uint32_t all_segments;  // with those of the tokens that a peer has fewer than the busiest rank
+  uint32_t receivers;     // the blocks of the Hopper boundary that take them
 };
 
 // A sharded boundary's two exchanges.
 struct ShardedExchange {
-  Params scatter;  // in pieces. A chunk's length is a power of two.
+  Params scatter;       // in pieces. Ranks may differ in their chunks.
+  uint32_t term_pitch;  // from one sender's packets to the next's. It is 0 for a pair.
+  uint32_t first_sum;   // the packet from which the Hopper boundary takes a pushed x
+  uint32_t flags;       // 0 unless x is pulled. Each stands for the same pieces on every rank.
+  uint32_t chunk_flags;
   Records records;
-  uint32_t chunk_shift;
-  uint32_t term_pitch;  // from one sender's packets to the next's. It is 0 for a pair, which has one sender.
-  uint32_t first_sum;   // the packet from which the Hopper boundary takes its x
-  uint32_t pulled;
 };
 
 struct SkipParams {

@@ -29,7 +29,8 @@ enum class Fused : uint8_t { kNone, kSm90, kPortable };
 struct Gathered {
   uint8_t y : 1;
   uint8_t packed_scales : 1;
-  uint8_t quant : 6;  // an mhc::Quant
+  uint8_t column_major_scales : 1;
+  uint8_t quant : 5;  // an mhc::Quant
 
   bool operator==(const Gathered&) const = default;
 };
@@ -129,14 +130,19 @@ struct Operands {
   };
 
   Shard own;
+  Shard in_whole;  // this rank's shard
   uint8_t* whole;
   uint64_t pitch;
-  Cut cuts[kMaxRanks];
   uint32_t largest;  // shard, in bytes
+  uint32_t step;     // from one shard to the next if they are alike, and else 0
+  Cut cuts[kMaxRanks];
 
   [[nodiscard]] SENNIT_INLINE Shard shard(int rank) const { return shard_in(whole, rank); }
 
-  // In another tensor that is laid out like `whole`.
+  // These two are in another tensor that is laid out like `whole`.
+  [[nodiscard]] SENNIT_INLINE Shard own_shard_in(const uint8_t* other) const {
+    return {const_cast<uint8_t*>(other) + (in_whole.data - whole), in_whole.bytes, in_whole.row_bytes, pitch};
+  }
   [[nodiscard]] SENNIT_INLINE Shard shard_in(const uint8_t* other, int rank) const {
     const Cut& cut = cuts[rank];
     return {const_cast<uint8_t*>(other) + cut.offset, cut.bytes, cut.row_bytes, pitch};

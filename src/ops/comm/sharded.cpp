@@ -43,7 +43,7 @@ ShardedBoundary::ShardedBoundary(const sennit_mhc_args& args, std::optional<Dims
 mhc::Params ShardedBoundary::own() const {
   mhc::Params p = whole_.params();
   const auto first = std::accumulate(tokens_.begin(), tokens_.begin() + config_.rank, int64_t{0});
-  p.x = scatter_.operands.shard(config_.rank).data;
+  p.x = scatter_.operands.in_whole.data;
   if (p.y != nullptr) p.y = static_cast<uint8_t*>(p.y) + first * p.hidden * type_bytes(p.type);
   if (p.y_fp8 == nullptr) return p;
   p.y_fp8 += first * p.hidden;
@@ -51,25 +51,24 @@ mhc::Params ShardedBoundary::own() const {
   return p;
 }
 
-void ShardedBoundary::add_gather(const DLTensor& tensor, const Operands& operands, size_t dim) {
+void ShardedBoundary::add_gather(const DLTensor& tensor, const Operands& operands) {
   Call& call = gathers_.at(gather_count_++) = {};
   call.stream = scatter_.stream;
   call.bytes = operands.largest;
   call.operands = operands;
-  call.operands.own = operands.shard(config_.rank);
+  call.operands.own = call.operands.in_whole = operands.shard(config_.rank);
   call.signature.collective = Collective::kAllGather;
   call.signature.shape = encode({tensor.shape, static_cast<size_t>(tensor.ndim)});
   call.signature.type_code = tensor.dtype.code;
   call.signature.type_bits = tensor.dtype.bits;
-  call.signature.dim = static_cast<uint8_t>(dim);
 }
 
 void ShardedBoundary::add_rows(const DLTensor& tensor, void* data) {
   const uint64_t token_bytes = uint64_t{tensor.dtype.bits} / 8 * whole_.params().hidden;
-  add_gather(tensor, cut_rows(data, 1, 0, token_bytes, tokens_), 0);
+  add_gather(tensor, cut_rows(data, 1, 0, token_bytes, tokens()));
 }
 
-// Ranks whose scales lie differently would stage them differently, so their signatures differ in `dim`.
+// Ranks whose scales lie differently would stage them differently, so the signature tells which way.
 void ShardedBoundary::add_scales(const DLTensor& tensor) {
   const Argument scales("y_scale", &tensor);
   const MatrixStrides strides = scales.flat_strides();
@@ -83,14 +82,16 @@ void ShardedBoundary::add_scales(const DLTensor& tensor) {
            "y_scale: expected a stride of 1 along its tokens or its groups, got {} and {}", strides.row,
            strides.column);
     }
-    return add_gather(tensor, cut_rows(data, groups, strides.column * size, size, tokens_), tensor.ndim - 1);
+    scatter_.signature.gathered.column_major_scales = strides.row == 1 ? 1 : 0;  // one token lies either way
+    return add_gather(tensor, cut_rows(data, groups, strides.column * size, size, tokens()));
   }
-  Operands operands = cut_rows(data, 1, strides.row * size, groups * size, tokens_);
+  Operands operands = cut_rows(data, 1, strides.row * size, groups * size, tokens());
   if (std::cmp_greater(strides.row, groups)) {  // then each token is a row
+    operands.step = 0;
     for (Operands::Cut& cut : operands.cuts)
       cut = {cut.offset / groups * strides.row, cut.bytes, static_cast<uint32_t>(groups * size)};
   }
-  add_gather(tensor, operands, 0);
+  add_gather(tensor, operands);
 }
 
 }  // namespace sennit::comm

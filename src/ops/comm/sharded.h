@@ -25,10 +25,13 @@ class ShardedBoundary {
   // One for each form of y, in place.
   [[nodiscard]] std::span<const Call> gathers() const { return std::span(gathers_).first(gather_count_); }
 
-  [[nodiscard]] const Lengths& tokens() const { return tokens_; }
+  // Of each rank.
+  [[nodiscard]] std::span<const uint64_t> tokens() const {
+    return std::span(tokens_).first(config_.world_size);
+  }
 
  private:
-  void add_gather(const DLTensor& tensor, const Operands& operands, size_t dim);
+  void add_gather(const DLTensor& tensor, const Operands& operands);
   void add_rows(const DLTensor& tensor, void* data);
   void add_scales(const DLTensor& tensor);
 

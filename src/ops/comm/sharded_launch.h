@@ -21,6 +21,7 @@ struct ShardedSize {
 
   [[nodiscard]] int64_t row_bytes() const { return hidden * type_bytes(type); }
   [[nodiscard]] int64_t record_pieces() const;
+  [[nodiscard]] bool stages_records() const;
 
   [[nodiscard]] bool fits_inbox(Algorithm algorithm) const;
   // Beside an x of this size.
@@ -34,8 +35,12 @@ struct ShardedCall {
   Chosen<ShardedLaunch> idle;  // for a rank with no tokens
 };
 
+// The same exchange, with its work divided among so many blocks.
+ShardedExchange spread(ShardedExchange exchange, uint32_t blocks);
+
 using LaunchSharded = void (*)(const pack::LoadedKernel& kernel, const ShardedLaunch& launch);
 
+// `algorithm` is for x: one shot for a pair that pushes, or else two.
 void launch_sharded(Algorithm algorithm, Fused tier, LaunchSharded launch, const pack::LoadedKernel& kernel,
                     const ShardedCall& call);
 

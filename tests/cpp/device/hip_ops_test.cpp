@@ -17,7 +17,7 @@ using Op = std::string_view;  // its name in the catalog
 
 constexpr std::array kTypes{kBFloat16, kFloat16, kFloat32};  // as kTypeLabels
 
-std::map<int, std::deque<comm::Rank>> groups;  // by size. A test keeps them, since each rank has 22 MiB.
+std::map<int, std::deque<comm::Rank>> groups;  // by size. A test keeps them, since each rank has 31 MiB.
 
 // A call of one op at one of its catalog's shapes. No kernel runs, so its tensors are addresses and no more.
 class Call {
@@ -210,9 +210,33 @@ class Call {
     moe::experts(args);
   }
 
+  void sharded(const comm::Rank& rank, int world) {
+    const DLDataType type = kTypes.at(size("dtype"));
+    const auto [tokens, hidden] = std::array{size("tokens"), size("hidden")};
+    shape_.back() = tokens / world;
+    mhc::Args args = boundary("mhc.post_pre");
+    args.x = tensor(type, {tokens, hidden});
+    args.y = like(args.x);
+    args.y_fp8 = tensor(e4m3(), {tokens, hidden});
+    args.y_scale = tensor(kFloat32, {tokens, ceil_div<int64_t>(hidden, 128)});
+    rank.post_pre_sharded(args);
+  }
+
+  // The last rank has the one token.
+  void idle(const comm::Rank& rank, int world) {
+    op_ = "mhc.post_pre";
+    shape_ = {0, 4, 4096, 0};
+    mhc::Args args = boundary(op_);
+    args.x = tensor(kBFloat16, {1, 4096});
+    args.y = like(args.x);
+    std::vector<int64_t> sizes(world);
+    sizes.back() = 1;
+    rank.post_pre_sharded(args, sizes.data(), sizes.size());
+  }
+
   // Rank 0 calls alone.
   void collective() {
-    constexpr int64_t kMaxBytes = 2 << 20;
+    constexpr int64_t kMaxBytes = 5 << 20;
     const int world = static_cast<int>(size("ranks"));
     std::deque<comm::Rank>& ranks = groups[world];
     if (ranks.empty()) {
@@ -222,6 +246,8 @@ class Call {
       ranks[0].connect(handles.data());
     }
     if (op_ == "comm.post_pre") return ranks[0].post_pre(boundary("mhc.post_pre"));
+    if (op_ == "comm.post_pre_sharded") return sharded(ranks[0], world);
+    if (op_ == "comm.idle") return idle(ranks[0], world);
     if (op_ == "comm.skip") return sennit::check(sennit_comm_skip_on(ranks[0].id(), stream_));
     const int64_t count = std::min(size("bytes"), kMaxBytes) / 2;
     comm::Args args;
@@ -300,7 +326,9 @@ TEST_P(HipOps, EveryKernelOfEveryOpLaunches) {
     for (const pack::LoadedKernel& kernel : pack::load_all(catalog(), index, gpu_)) {
       launched_.clear();
       ASSERT_NO_THROW(force(spec.name, *kernel.spec)) << kernel.spec->name;
-      EXPECT_TRUE(has_launched(kernel.spec->name)) << kernel.spec->name;
+      const bool in_steps = kernel.spec->name.ends_with("_steps");
+      EXPECT_TRUE(in_steps ? launched_.size() > 1 : has_launched(kernel.spec->entry_point()))
+          << kernel.spec->name;
     }
   }
 }

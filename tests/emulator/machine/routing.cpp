@@ -111,6 +111,12 @@ struct Routed<const Args*> {
   const Args* get() { return relabeller(value, copy); }
 };
 
+template <>
+struct Routed<const int64_t*> {
+  const int64_t* value;
+  [[nodiscard]] const int64_t* get() const { return value; }
+};
+
 template <class... T>
 sennit_status route(const char* name, T... arguments) {
   return reinterpret_cast<sennit_status (*)(T...)>(dlsym(library, name))(Routed<T>{arguments}.get()...);
@@ -163,6 +169,11 @@ COLLECTIVE(all_gather, sennit_comm_args)
 COLLECTIVE(reduce_scatter, sennit_comm_args)
 COLLECTIVE(spoil, sennit_comm_args)
 COLLECTIVE(post_pre, sennit_mhc_args)
+
+sennit_status sennit_comm_post_pre_sharded(sennit_comm comm, const sennit_mhc_args* args,
+                                           const int64_t* sizes, size_t size_count) {
+  return route(__func__, comm, args, sizes, size_count);
+}
 
 sennit_status sennit_comm_agree(sennit_comm comm, int32_t op, const sennit_comm_args* args) {
   return route(__func__, comm, op, args);

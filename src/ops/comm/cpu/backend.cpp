@@ -216,12 +216,12 @@ class CpuBackend final : public Backend {
   void sum(const Call& call, const Inputs& inputs, uint32_t row, Range columns, uint8_t* out) const {
     Inputs terms{};
     for (int rank = 0; rank < world_; ++rank)
-      terms[rank] = call.operands.shard_in(inputs[rank], rank_).at(row, columns.first);
+      terms[rank] = call.operands.own_shard_in(inputs[rank]).at(row, columns.first);
     sum_(call.type, std::span(terms).first(world_), out + columns.first, columns.last - columns.first);
   }
 
   void sum_shard(const Call& call, const Inputs& inputs) const {
-    const Shard terms = call.operands.shard(rank_);
+    const Shard terms = call.operands.in_whole;
     for_each_row(terms, [&](uint32_t row, uint32_t byte) {
       sum(call, inputs, row, {0, terms.row_bytes}, call.operands.own.data + byte);
     });

@@ -20,13 +20,18 @@ SENNIT_DEVICE Ticket enter_block(const Channel& channel, uint32_t blocks) {
   return {ticket.number < blocks ? ticket.number : blockIdx.x, ticket.epoch, ticket.skipped, ticket.healthy};
 }
 
+// Once the block has read all that it will of its peers'.
+SENNIT_DEVICE void leave(const Channel& channel, bool healthy) {
+  if (threadIdx.x == 0) TicketCounter::leave(channel);
+  if (threadIdx.x == 0 && !healthy) report_fault(channel);
+}
+
 // For the whole block. After a fault it fills its part of the output with NaNs, which cannot pass for right.
 template <class Unit>
 SENNIT_DEVICE void leave_block(const Params& p, const Link& link, uint32_t ticket) {
   const bool healthy = __syncthreads_and(link.healthy()) != 0;
-  if (threadIdx.x == 0) TicketCounter(p.channel, p.chunks).leave();
+  leave(p.channel, healthy);
   if (healthy) return;
-  if (threadIdx.x == 0) report_fault(p.channel);
   const bool gathers = p.channel.header.signature.collective == Collective::kAllGather;
   SENNIT_NO_UNROLL
   for (int i = 0; i < (gathers ? 2 * p.channel.world : 2); ++i) {

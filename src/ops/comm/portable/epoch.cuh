@@ -28,7 +28,9 @@ class TicketCounter {
     return pass(uint64_t{1} << kInside, static_cast<uint32_t>(gpu::load_system(window().skipped)));
   }
   SENNIT_DEVICE Ticket draw() const { return pass(0, 0); }
-  SENNIT_DEVICE void leave() const { gpu::add(word(), -(uint64_t{1} << kInside)); }
+  SENNIT_DEVICE static void leave(const Channel& c) {
+    gpu::add(c.windows[c.rank]->tickets, -(uint64_t{1} << kInside));
+  }
 
  private:
   static constexpr uint32_t kInside = 10;

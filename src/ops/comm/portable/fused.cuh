@@ -43,12 +43,6 @@ SENNIT_DEVICE Ticket reduce_chunks(const portable::Arguments& a, portable::Queue
   return ticket;
 }
 
-// Once the block has read all that it will of its peers'.
-SENNIT_DEVICE void leave_fused(const Channel& channel, uint32_t blocks, bool healthy) {
-  if (threadIdx.x == 0) TicketCounter(channel, blocks).leave();
-  if (threadIdx.x == 0 && !healthy) report_fault(channel);
-}
-
 #define SENNIT_PORTABLE_FUSED_NAMED(op, Arguments, type)                         \
   extern "C" __global__ void __launch_bounds__(kWorkers, portable::kBlocksPerSm) \
       comm_##op##_portable_##type(const __grid_constant__ Arguments p) {         \

@@ -4,7 +4,7 @@
 // Why it cannot hang: a block receives only once it has drawn a blank, when every chunk is with a running
 // block.
 #include "ops/comm/portable/block.cuh"
-#include "ops/comm/portable/gather.cuh"
+#include "ops/comm/portable/record_reader.cuh"
 #include "ops/comm/portable/scatter.cuh"
 
 namespace sennit::comm {
@@ -27,15 +27,14 @@ extern "C" __global__ void __launch_bounds__(kWorkers, 2)
     handshake.retag_old_words();
   }
   while (drawn.healthy && drawn.number < p.chunks) {
-    Scatter<kWorkers>(e, link, drawn.number, threadIdx.x, e.pulled != 0).send([] { __syncthreads(); });
+    const Scatter<BlockCrew> scatter(e, link, drawn.number);
+    e.flags != 0 ? scatter.stage() : scatter.push();
     __syncthreads();
     if (threadIdx.x == 0) drawn = counter.draw();
     __syncthreads();
   }
 
-  const bool healthy = receive_in_block(e, first);
-  if (threadIdx.x == 0) counter.leave();
-  if (threadIdx.x == 0 && !healthy) report_fault(p.channel);
+  leave(p.channel, receive_in_block(e, first));
 }
 
 }  // namespace sennit::comm

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/comm/sharded_launch.h"
 #include "ops/mhc/portable/launch.h"
 
 namespace sennit::comm {
@@ -47,14 +48,17 @@ void launch_portable_fused(const pack::LoadedKernel& kernel, const FusedCall& ca
 }
 
 void launch_portable_sharded(const pack::LoadedKernel& kernel, const ShardedLaunch& launch) {
-  launch_after_chunks<PortableShardedParams>(kernel, launch.boundary, launch.exchange,
-                                             launch.exchange.scatter, launch.pdl);
+  const ShardedExchange exchange =
+      spread(launch.exchange,
+             std::min(launch.boundary.placement.sm_count * mhc::portable::kBlocksPerSm, kMaxFusedBlocks));
+  launch_after_chunks<PortableShardedParams>(kernel, launch.boundary, exchange, exchange.scatter, launch.pdl);
 }
 
 void launch_idle(const pack::LoadedKernel& kernel, const ShardedLaunch& launch) {
   const mhc::Placement& placement = launch.boundary.placement;
   const int blocks = std::min(placement.sm_count, kMaxFusedBlocks);
-  launch.boundary.gpu.launch(launch_of(kernel, placement.stream, &launch.exchange, blocks, launch.pdl));
+  const ShardedExchange exchange = spread(launch.exchange, blocks);
+  launch.boundary.gpu.launch(launch_of(kernel, placement.stream, &exchange, blocks, launch.pdl));
 }
 
 }  // namespace sennit::comm

@@ -139,7 +139,8 @@ class Link {
       }
       SENNIT_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        if ((senders >> (base + i) & 1U) != 0) use(base + i, base + i == rank() ? own : open(packets[i]));
+        if (base + i < world() && (senders >> (base + i) & 1U) != 0)
+          use(base + i, base + i == rank() ? own : open(packets[i]));
       }
     }
   }

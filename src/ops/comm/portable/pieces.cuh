@@ -21,10 +21,11 @@ SENNIT_DEVICE Payload& payload_in(uint8_t* data, uint32_t packet) {
   return reinterpret_cast<Payload*>(data)[2 * piece_of(packet) + half_of(packet)];
 }
 
-SENNIT_DEVICE void send_piece(const Link& link, Packet* packets, uint32_t index, const Piece& piece) {
+// `first` is the first of its packets.
+SENNIT_DEVICE void send_piece(const Link& link, Packet* first, const Piece& piece) {
   const auto halves = bits_as<Halves>(piece);
   SENNIT_UNROLL
-  for (int half = 0; half < 2; ++half) link.send(packets[packet_of(index, half)], halves[half]);
+  for (int half = 0; half < 2; ++half) link.send(first[half * kSpanPackets], halves[half]);
 }
 
 SENNIT_DEVICE Piece open_piece(const Packet (&packets)[2]) {

@@ -24,7 +24,7 @@ SENNIT_DEVICE void post_pre(const PortableFusedParams& p) {
     two_shot.reduce<T, kMaxRanks>(chunk, threadIdx.x, term);
     two_shot.gather(chunk, threadIdx.x, exchange.operands.own);
   });
-  leave_fused(p.exchange.channel, a.schedule.blocks, ticket.healthy);
+  leave(p.exchange.channel, ticket.healthy);
   queue.await_inputs(a);
   portable::run_tasks<portable::Form<T, true>>(a, queue, shared);
 }

@@ -61,7 +61,7 @@ class Pull {
           SENNIT_UNROLL
           for (int i = 0; i < kBatch; ++i) {
             if (base + i < link_.world())
-              terms[i] = load<Piece>(p_.operands.shard_in(input(base + i), rank()), index);
+              terms[i] = load<Piece>(p_.operands.own_shard_in(input(base + i)), index);
           }
           SENNIT_UNROLL
           for (int i = 0; i < kBatch; ++i) {
@@ -122,7 +122,7 @@ class Pull {
 SENNIT_COLLECTIVE(all_reduce_pull_one_shot, 3) {
   __shared__ const uint8_t* inputs[kMaxRanks];
   Pull pull(p, inputs);
-  pull.begin([&] { pull.copy(pull.chunk(), p.operands.shard(0), pull.staged(pull.rank())); });
+  pull.begin([&] { pull.copy(pull.chunk(), p.operands.in_whole, pull.staged(pull.rank())); });
   pull.reduce(pull.chunk(), [&](uint32_t index, const Piece& sum) { store(p.operands.own, index, sum); });
   pull.return_inputs();
   pull.end();
@@ -134,7 +134,7 @@ SENNIT_COLLECTIVE(all_reduce_pull_two_shot, 3) {
   Pull pull(p, inputs);
   const Shard staged = pull.staged(pull.rank());
   pull.begin([&] {
-    pull.for_each_peer([&](int peer) { pull.copy(pull.share(peer), p.operands.shard(0), staged); });
+    pull.for_each_peer([&](int peer) { pull.copy(pull.share(peer), p.operands.in_whole, staged); });
   });
   pull.reduce(pull.share(pull.rank()), [&](uint32_t index, const Piece& sum) {
     store(staged, index, sum);
@@ -162,7 +162,7 @@ SENNIT_COLLECTIVE(all_gather_pull, 3) {
   Pull pull(p, inputs);
   const Shard& own = p.operands.own;
   pull.begin([&] { pull.copy(pull.chunk(), own, Shard::dense(pull.staging(pull.rank()), own.bytes)); });
-  if (const Shard to = p.operands.shard(pull.rank()); to.data != own.data) pull.copy(pull.chunk(), own, to);
+  if (const Shard to = p.operands.in_whole; to.data != own.data) pull.copy(pull.chunk(), own, to);
   pull.for_each_peer([&](int peer) {
     const Shard to = p.operands.shard(peer);
     pull.copy(pull.chunk(), Shard::dense(pull.input(peer), to.bytes), to);

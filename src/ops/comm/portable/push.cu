@@ -41,32 +41,57 @@ SENNIT_DEVICE void send_to_all(const Params& p, const Link& link, Range chunk, c
       });
 }
 
-// The ranks whose shards have this packet.
-SENNIT_DEVICE uint32_t holders(const Params& p, uint32_t packet) {
-  uint32_t ranks = 0;
-  SENNIT_UNROLL
-  for (int rank = 0; rank < kMaxRanks; ++rank)
-    ranks |= uint32_t{packet * kPacketBytes < p.operands.cuts[rank].bytes} << rank;
-  return ranks;
+// At this size the instructions count, so equal shards have code of their own.
+struct EqualShards {
+  const Params& p;
+
+  SENNIT_DEVICE Shard operator[](int rank) const {
+    const Operands& x = p.operands;
+    return {x.whole + uint64_t{x.step} * rank, x.in_whole.bytes, x.in_whole.row_bytes, x.pitch};
+  }
+  SENNIT_DEVICE bool has(int rank, uint32_t /*packet*/) const { return rank < p.channel.world; }
+  SENNIT_DEVICE uint32_t holders(uint32_t /*packet*/) const { return (1U << p.channel.world) - 1; }
+};
+
+struct AnyShards {
+  const Params& p;
+
+  SENNIT_DEVICE Shard operator[](int rank) const { return p.operands.shard(rank); }
+  SENNIT_DEVICE bool has(int rank, uint32_t packet) const {
+    return packet * kPacketBytes < p.operands.cuts[rank].bytes;
+  }
+  SENNIT_DEVICE uint32_t holders(uint32_t packet) const {
+    uint32_t ranks = 0;
+    SENNIT_UNROLL
+    for (int rank = 0; rank < kMaxRanks; ++rank) ranks |= uint32_t{has(rank, packet)} << rank;
+    return ranks;
+  }
+};
+
+// As `push`, with the shards as the work's last argument. It chooses while the previous kernel ends.
+template <class Work>
+SENNIT_DEVICE void push_shards(const Params& p, Work work) {
+  const auto run = [&](auto shards) { push(p, [&](Link& link, Range chunk) { work(link, chunk, shards); }); };
+  p.operands.step != 0 ? run(EqualShards{p}) : run(AnyShards{p});
 }
 
-SENNIT_DEVICE void send_each_its_shard(const Params& p, const Link& link, Range chunk) {
+template <class Shards>
+SENNIT_DEVICE void send_each_its_shard(const Params& p, const Link& link, Range chunk, Shards shards) {
   for (uint32_t packet = chunk.first + threadIdx.x; packet < chunk.last; packet += kWorkers) {
-    const uint32_t owners = holders(p, packet) & ~(1U << link.rank());
     Payload payloads[kMaxRanks] = {};
     SENNIT_UNROLL
     for (int to = 0; to < kMaxRanks; ++to) {
-      if ((owners >> to & 1U) != 0) payloads[to] = load<Payload>(p.operands.shard(to), packet);
+      if (shards.has(to, packet)) payloads[to] = load<Payload>(shards[to], packet);
     }
     SENNIT_UNROLL
     for (int to = 0; to < kMaxRanks; ++to) {
-      if ((owners >> to & 1U) != 0) link.send(place(p, link, to, packet), payloads[to]);
+      if (shards.has(to, packet) && to != link.rank()) link.send(place(p, link, to, packet), payloads[to]);
     }
   }
 }
 
 SENNIT_DEVICE void sum_received(const Params& p, Link& link, Range chunk) {
-  const Shard terms = p.operands.shard(link.rank());
+  const Shard terms = p.operands.in_whole;
   chunk = chunk.below(terms.units(kPacketBytes));
   with_type(p.type, [&]<class T>(T) {
     for (uint32_t packet = chunk.first + threadIdx.x; packet < chunk.last; packet += kWorkers) {
@@ -80,14 +105,14 @@ SENNIT_DEVICE void sum_received(const Params& p, Link& link, Range chunk) {
 
 SENNIT_COLLECTIVE(all_reduce_push_one_shot, 2) {
   push(p, [&](Link& link, Range chunk) {
-    send_to_all(p, link, chunk, p.operands.shard(0));
+    send_to_all(p, link, chunk, p.operands.in_whole);
     sum_received(p, link, chunk);
   });
 }
 
 SENNIT_COLLECTIVE(all_reduce_push_two_shot, 2) {
   push(p, [&](Link& link, Range chunk) {
-    const auto term = [&](uint32_t packet) { return load<Payload>(p.operands.shard(0), packet); };
+    const auto term = [&](uint32_t packet) { return load<Payload>(p.operands.in_whole, packet); };
     TwoShot two_shot(link, p.owners);
     two_shot.scatter(chunk, threadIdx.x, term);
     with_type(p.type, [&]<class T>(T) { two_shot.reduce<T, kMaxRanks>(chunk, threadIdx.x, term); });
@@ -96,22 +121,20 @@ SENNIT_COLLECTIVE(all_reduce_push_two_shot, 2) {
 }
 
 SENNIT_COLLECTIVE(reduce_scatter_push, 2) {
-  push(p, [&](Link& link, Range chunk) {
-    send_each_its_shard(p, link, chunk);
+  push_shards(p, [&](Link& link, Range chunk, auto shards) {
+    send_each_its_shard(p, link, chunk, shards);
     sum_received(p, link, chunk);
   });
 }
 
 SENNIT_COLLECTIVE(all_gather_push, 2) {
-  push(p, [&](Link& link, Range chunk) {
+  push_shards(p, [&](Link& link, Range chunk, auto shards) {
     send_to_all(p, link, chunk, p.operands.own);
     for (uint32_t packet = chunk.first + threadIdx.x; packet < chunk.last; packet += kWorkers) {
-      const uint32_t senders = holders(p, packet);
-      const Payload own =
-          (senders >> link.rank() & 1U) != 0 ? load<Payload>(p.operands.own, packet) : Payload{};
-      link.receive_all<kMaxRanks>(senders, packet, p.units, own, [&](int from, const Payload& payload) {
-        store(p.operands.shard(from), packet, payload);
-      });
+      const Payload own = shards.has(link.rank(), packet) ? load<Payload>(p.operands.own, packet) : Payload{};
+      link.receive_all<kMaxRanks>(
+          shards.holders(packet), packet, p.units, own,
+          [&](int from, const Payload& payload) { store(shards[from], packet, payload); });
     }
   });
 }

@@ -8,6 +8,16 @@ namespace sennit::comm {
 
 using Piece = gpu::Words;
 
+// Threads that move data together, here a whole block. Each has the registers for kInFlight pieces.
+struct BlockCrew {
+  static constexpr int kSize = kWorkers;
+  static constexpr int kInFlight = 8;
+
+  SENNIT_DEVICE static uint32_t worker() { return threadIdx.x; }
+  SENNIT_DEVICE static void sync() { __syncthreads(); }
+  SENNIT_DEVICE static bool all(bool vote) { return __syncthreads_and(vote) != 0; }
+};
+
 // For a unit that is misaligned, or crosses the end of a row or of the shard.
 static __device__ __noinline__ uint64_t load_bytes(Shard from, uint32_t first) {
   uint64_t bits = 0;

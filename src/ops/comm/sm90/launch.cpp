@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/comm/sharded_launch.h"
 #include "ops/mhc/sm90/launch.h"
 
 namespace sennit::comm {
@@ -16,13 +17,15 @@ void cut_fused(Params& p, Algorithm algorithm) {
   cut(p, kPacketBytes, kFusedWorkers, std::min(chunks, kMaxChunks));
 }
 
-template <class FusedParams, class Exchange>
+// `exchange_for` is given the number of blocks.
+template <class FusedParams, class ExchangeFor>
 void launch_with(const pack::LoadedKernel& kernel, const mhc::BoundaryCall& boundary,
-                 const Exchange& exchange, bool pdl) {
+                 ExchangeFor exchange_for, bool pdl) {
   const mhc::sm90::Room room{std::min(boundary.placement.sm_count, kMaxFusedBlocks), kFusedSharedBytes,
                              kFusedStages};
   const std::shared_ptr<void> state = boundary.barrier_state();
-  const FusedParams p{mhc::sm90::arguments_for(boundary, state.get(), room), exchange};
+  const mhc::sm90::Arguments arguments = mhc::sm90::arguments_for(boundary, state.get(), room);
+  const FusedParams p{arguments, exchange_for(arguments.plan.blocks)};
   device::Launch launch = launch_of(kernel, boundary.placement.stream, &p, p.boundary.plan.blocks, pdl);
   launch.shared_bytes = p.boundary.plan.shared_bytes;
   boundary.gpu.launch(launch);
@@ -34,11 +37,16 @@ void launch_sm90_fused(Algorithm algorithm, const pack::LoadedKernel& kernel, co
   Params exchange = params_for(call.exchange, algorithm);
   exchange.channel.header.signature.fused = Fused::kSm90;
   cut_fused(exchange, algorithm);
-  launch_with<Sm90FusedParams>(kernel, call.boundary, exchange, call.exchange.pdl);
+  launch_with<Sm90FusedParams>(
+      kernel, call.boundary, [&](int /*blocks*/) { return exchange; }, call.exchange.pdl);
 }
 
 void launch_sm90_sharded(const pack::LoadedKernel& kernel, const ShardedLaunch& launch) {
-  launch_with<Sm90ShardedParams>(kernel, launch.boundary, launch.exchange, launch.pdl);
+  const Params& scatter = launch.exchange.scatter;
+  mhc::Params p = launch.boundary.params;
+  if (scatter.channel.header.signature.algorithm == Algorithm::kPullTwoShot) p.x = scatter.operands.own.data;
+  launch_with<Sm90ShardedParams>(kernel, {launch.boundary.gpu, p, launch.boundary.placement},
+                                 std::bind_front(spread, launch.exchange), launch.pdl);
 }
 
 }  // namespace sennit::comm

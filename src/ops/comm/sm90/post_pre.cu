@@ -1,8 +1,10 @@
-// The all-reduce inside the Hopper boundary. reduced_input.cuh explains it.
+// The all-reduce inside the Hopper boundary. fused_input.cuh and pushed_input.cuh explain it.
 #include "ops/comm/portable/two_shot.cuh"
-#include "ops/comm/sm90/reduced_input.cuh"
+#include "ops/comm/sm90/pushed_input.cuh"
 
 namespace sennit::comm {
+
+static_assert(kFusedSharedBytes + round_up<size_t>(sizeof(PushedNotes), 128) <= sm90::kMaxSharedBytes);
 
 // A pair swaps its terms. More ranks take two shots, and every sum goes to all of them.
 template <bool kPair>
@@ -10,6 +12,8 @@ struct AllReduce {
   static constexpr bool kIsPair = kPair;
 
   const Params& p;
+
+  SENNIT_DEVICE const Params& params() const { return p; }
 
   SENNIT_DEVICE auto terms() const {
     return [x = p.operands.whole](uint32_t packet) { return payload_in(x, packet); };
@@ -19,15 +23,16 @@ struct AllReduce {
     if constexpr (kPair) {
       Packet* inbox = link.inbox(link.peer(0)).data;
       stream_units<8, kFusedWorkers>(
-          p.chunk(chunk), epilogue_worker(), terms(),
+          p.chunk(chunk), EpilogueCrew::worker(), terms(),
           [&](uint32_t packet, const Payload& term) { link.send(inbox[packet], term); });
     } else {
-      TwoShot(link, p.owners).scatter<8, kFusedWorkers>(p.chunk(chunk), epilogue_worker(), terms());
+      TwoShot(link, p.owners).scatter<8, kFusedWorkers>(p.chunk(chunk), EpilogueCrew::worker(), terms());
     }
   }
 
   SENNIT_DEVICE void reduce(Link& link, uint32_t chunk) const {
-    TwoShot(link, p.owners).reduce<gpu::bf16, 4, kFusedWorkers>(p.chunk(chunk), epilogue_worker(), terms());
+    TwoShot(link, p.owners)
+        .reduce<gpu::bf16, 4, kFusedWorkers>(p.chunk(chunk), EpilogueCrew::worker(), terms());
   }
 
   SENNIT_DEVICE uint32_t first_packet(Link& link) const {
@@ -38,13 +43,13 @@ struct AllReduce {
   }
 };
 
-#define SENNIT_FUSED(name, is_pair)                                                                    \
-  extern "C" __global__ void __launch_bounds__(sm90::kThreads, 1)                                      \
-      comm_post_pre_sm90_##name(const __grid_constant__ Sm90FusedParams p) {                           \
-    __shared__ Notes notes;                                                                            \
-    prefetch(p.exchange.operands.whole, p.exchange.operands.largest);                                  \
-    sm90::boundary<mhc::Source::kMix>(                                                                 \
-        p.boundary, ReducedInput(AllReduce<is_pair>{p.exchange}, p.exchange, p.boundary.call, notes)); \
+#define SENNIT_FUSED(name, is_pair)                                                                         \
+  extern "C" __global__ void __launch_bounds__(sm90::kThreads, 1)                                           \
+      comm_post_pre_sm90_##name(const __grid_constant__ Sm90FusedParams p) {                                \
+    __shared__ PushedNotes notes;                                                                           \
+    prefetch(p.exchange.operands.whole, p.exchange.operands.largest);                                       \
+    sm90::boundary<mhc::Source::kMix>(p.boundary,                                                           \
+                                      PushedInput(AllReduce<is_pair>{p.exchange}, p.boundary.call, notes)); \
   }
 
 SENNIT_FUSED(one_shot, true)

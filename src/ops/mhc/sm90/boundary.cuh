@@ -77,17 +77,20 @@ SENNIT_DEVICE void boundary(const Arguments& a, Input input = {}) {
 
   if (warp < kFirstEpilogueWarp) {
     gpu::grow_registers<kConsumerRegisters>();
+    input.before_consuming();
     consume<kSource>(a, shared, input);
     return input.after_consuming();
   }
   gpu::shrink_registers<kOtherRegisters>();
-  if (warp < kProducerWarp) warm_l2<kSource>(a, warp - kFirstEpilogueWarp);
+  if (warp < kProducerWarp && Input::kWarmsL2) warm_l2<kSource>(a, warp - kFirstEpilogueWarp);
   gpu::pdl_wait();
   if (warp < kProducerWarp) {
+    input.before_tokens();
     // The first two may get one more slice, so they are those that share a warp scheduler with no other.
     Epilogue<kSource>(a, shared, (warp - kFirstEpilogueWarp + 4) % kEpilogueWarps).run(input);
     input.after_epilogue();
   } else if (warp == kProducerWarp) {
+    input.before_tiles();
     Producer<kSource>(a, shared).run();
   } else {
     input.before_sinkhorn();

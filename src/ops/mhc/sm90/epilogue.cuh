@@ -36,21 +36,19 @@ class Epilogue {
       if constexpr (kSource != Source::kResidual) write_rows(shared_.mixes[slot], input);
       if (turn == 0 && plan_.slots == 2) start_loading(queue.newest, 1, false);
 
+      auto copy = input.copy_of_y(token_);
       if (!is_in_place()) weights_ready(shared_).sync();
       weights_ = *reinterpret_cast<const Quad*>(shared_.mailbox.weights);
       const float squares = gpu::lanes_sum(collapse_row());
       if (gpu::lane() == 0) shared_.mailbox.warp_squares[warp_] = squares;
-      norm_is_wide() ? write_y<true>() : write_y<false>();
+      norm_is_wide() ? write_y<true>(copy) : write_y<false>(copy);
+      copy.finish();
 
-      const bool ends = queue.ends(a_);
-      if (!ends) {
-        if (queue.draws(a_)) gpu::fence_for_tma();  // which fills the slot next
-        token_ready(shared_).sync();
-        queue.advance(plan_, shared_.mailbox.next_token[turn % 2]);
-        start_loading(queue.newest, slot, false);
-      }
-      input.after_token(token_);
-      if (ends) return;
+      if (queue.ends(a_)) return;
+      if (queue.draws(a_)) gpu::fence_for_tma();  // which fills the slot next
+      token_ready(shared_).sync();
+      queue.advance(plan_, shared_.mailbox.next_token[turn % 2]);
+      start_loading(queue.newest, slot, false);
     }
   }
 
@@ -195,21 +193,22 @@ class Epilogue {
     return pack(y);
   }
 
-  template <bool kWide>
-  SENNIT_DEVICE void write_y() const {
-    if (p_.quant == Quant::kNone) return write_y<kWide, Quant::kNone>();
-    if (p_.quant == Quant::kGroups128) return write_y<kWide, Quant::kGroups128>();
-    if (p_.quant == Quant::kGroups32Ue8m0) return write_y<kWide, Quant::kGroups32Ue8m0>();
-    write_y<kWide, Quant::kGroups128Ue8m0>();  // in bytes or in fp32
+  template <bool kWide, class Copy>
+  SENNIT_DEVICE void write_y(Copy& copy) const {
+    if (p_.quant == Quant::kNone) return write_y<kWide, Quant::kNone>(copy);
+    if (p_.quant == Quant::kGroups128) return write_y<kWide, Quant::kGroups128>(copy);
+    if (p_.quant == Quant::kGroups32Ue8m0) return write_y<kWide, Quant::kGroups32Ue8m0>(copy);
+    write_y<kWide, Quant::kGroups128Ue8m0>(copy);  // in bytes or in fp32
   }
 
-  template <bool kWide, Quant kQuant>
-  SENNIT_DEVICE void write_y() const {
-    RowOfY<kQuant> row(p_, token_, column(warp_));
+  template <bool kWide, Quant kQuant, class Copy>
+  SENNIT_DEVICE void write_y(Copy& copy) const {
+    RowOfY<kQuant, Copy> row(p_, token_, column(warp_), copy);
     epilogue_barrier().sync();
     float squares = 0;
     SENNIT_UNROLL
     for (const float part : shared_.mailbox.warp_squares) squares += part;
+    copy.begin(squares);
     const float factor =
         p_.norm_weight == nullptr ? 1 : inverse_rms(squares, p_.hidden, p_.norm_eps) * p_.norm_scale;
     const auto cached_y = [&](int slice) {

@@ -5,15 +5,30 @@
 
 namespace sennit::mhc::sm90 {
 
+// What gets a token's y beside the call's outputs.
+struct NoCopy {
+  SENNIT_DEVICE void begin(float /*squares*/) {}  // of the row before its norm
+  SENNIT_DEVICE void y(uint32_t /*column*/, const Words& /*values*/) const {}
+  SENNIT_DEVICE void y_fp8(uint32_t /*column*/, uint2 /*values*/) const {}
+  SENNIT_DEVICE void scale(uint32_t /*group*/, uint32_t /*bits*/) const {}
+  SENNIT_DEVICE void finish() const {}
+};
+
 // An x that is ready when the previous kernel ends. A kernel that makes x as it goes supplies these hooks.
 struct ReadyInput {
+  static constexpr bool kWarmsL2 = true;
+
+  SENNIT_DEVICE void before_consuming() {}  // the previous kernel may still be running
+  SENNIT_DEVICE void before_tiles() {}      // the producer
   SENNIT_DEVICE void before_sinkhorn() {}
-  SENNIT_DEVICE void before_epilogue() {}
+  SENNIT_DEVICE void before_tokens() {}    // the epilogue, before it loads one
+  SENNIT_DEVICE void before_epilogue() {}  // and while that may be loading
   // A consumer or epilogue thread gets the values to use for those that it has loaded, and then names its
   // next.
   SENNIT_DEVICE Words complete(OwnX /*own*/, const Words& loaded) { return loaded; }
   SENNIT_DEVICE void request(OwnX /*own*/) {}
-  SENNIT_DEVICE void after_token(uint32_t /*token*/) {}  // by each epilogue thread, once it has stored its y
+  // For each epilogue thread, once it has the token's x.
+  SENNIT_DEVICE NoCopy copy_of_y(uint32_t /*token*/) { return {}; }
   SENNIT_DEVICE void after_consuming() {}
   SENNIT_DEVICE void after_epilogue() {}
 };

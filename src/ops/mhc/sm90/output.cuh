@@ -7,11 +7,12 @@
 
 namespace sennit::mhc::sm90 {
 
-template <Quant kQuant>
+// `Copy` is as input.cuh's NoCopy.
+template <Quant kQuant, class Copy>
 class RowOfY {
  public:
-  SENNIT_DEVICE RowOfY(const Params& p, uint32_t token, uint32_t column)
-      : p_(p), at_(uint64_t{token} * static_cast<uint32_t>(p.hidden) + column) {
+  SENNIT_DEVICE RowOfY(const Params& p, uint32_t token, uint32_t column, const Copy& copy)
+      : p_(p), copy_(copy), column_(column), at_(uint64_t{token} * static_cast<uint32_t>(p.hidden) + column) {
     if (kQuant != Quant::kNone) scale_ = p.y_scale.at(token, column / kGroup);
     if (kQuant == Quant::kGroups32Ue8m0 && p.y_shared_scale.data != nullptr)
       shared_scale_ = p.y_shared_scale.at(shared_scale_row(token, p.shared_block_m), column / kGroup);
@@ -30,14 +31,18 @@ class RowOfY {
     }
     SENNIT_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if (kQuant == Quant::kNone || p_.y != nullptr)
+      if (kQuant == Quant::kNone || p_.y != nullptr) {
         gpu::store(static_cast<gpu::bf16*>(p_.y) + at_ + i * kStep, y[i]);
+        copy_.y(column_ + i * kStep, y[i]);
+      }
       if constexpr (kQuant != Quant::kNone) {
         const uint2 bytes = gpu::scale_to_e4m3(y[i], write_scale(amax[i], i));
         *reinterpret_cast<uint2*>(p_.y_fp8 + at_ + i * kStep) = bytes;
+        copy_.y_fp8(column_ + i * kStep, bytes);
       }
     }
     at_ += kCount * kStep;
+    column_ += kCount * kStep;
     scale_ += kCount * kStepQuads * p_.y_scale.quad_stride;
     shared_scale_ += kCount * kStepQuads * p_.y_shared_scale.quad_stride;
   }
@@ -58,9 +63,11 @@ class RowOfY {
     const float guess = amax * (1 / kLargest);
     const float scale = finite ? fmaf(fmaf(guess, -kLargest, amax), 1 / kLargest, guess) : amax;
     uint8_t* to = scale_ + i * kStepQuads * p_.y_scale.quad_stride;
+    const uint32_t group = (column_ + i * kStep) / kGroup;
     float factor;
     if constexpr (kQuant == Quant::kGroups128) {
       if (stores) *reinterpret_cast<float*>(to) = scale;
+      if (stores) copy_.scale(group, __float_as_uint(scale));
       factor = reciprocal(scale);
       factor = fmaf(fmaf(-scale, factor, 1), factor, factor);
     } else {
@@ -69,6 +76,7 @@ class RowOfY {
       const bool in_fp32 = kQuant == Quant::kGroups128Ue8m0 && p_.quant == Quant::kGroups128Ue8m0InFp32;
       if (stores && in_fp32) *reinterpret_cast<float*>(to) = ue8m0_value(byte);
       if (stores && !in_fp32) *to = static_cast<uint8_t>(byte);
+      if (stores) copy_.scale(group, in_fp32 ? __float_as_uint(ue8m0_value(byte)) : byte);
       if (kQuant == Quant::kGroups32Ue8m0 && stores && p_.y_shared_scale.data != nullptr)
         shared_scale_[i * kStepQuads * p_.y_shared_scale.quad_stride] = static_cast<uint8_t>(byte);
       factor = ue8m0_value(kTwiceTheBias - byte);
@@ -77,6 +85,8 @@ class RowOfY {
   }
 
   const Params& p_;
+  const Copy& copy_;
+  uint32_t column_;
   uint64_t at_;
   uint8_t* scale_ = nullptr;
   uint8_t* shared_scale_ = nullptr;

@@ -34,7 +34,8 @@ SENNIT_DEVICE TokenHandoff token_ready(Shared& shared) { return {shared.barriers
 
 // Within the epilogue.
 SENNIT_DEVICE gpu::LoadPipeline<2> token_pipeline(Shared& shared) { return {shared.barriers.token_loaded}; }
-SENNIT_DEVICE auto epilogue_barrier() { return gpu::NamedBarrier<kEpilogueWarps * kLanes>{1}; }
+inline constexpr int kEpilogueBarrier = 1;
+SENNIT_DEVICE auto epilogue_barrier() { return gpu::NamedBarrier<kEpilogueWarps * kLanes>{kEpilogueBarrier}; }
 
 // The last blocks come first, as they may have no work unit.
 SENNIT_DEVICE uint32_t first_token() { return gridDim.x - 1 - blockIdx.x; }
