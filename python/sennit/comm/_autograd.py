@@ -23,10 +23,10 @@ _Y = 4  # its place among a boundary's outputs
 
 
 def _adjoint(
-    gradient: Tensor, key: int, op: int, dim: int = 0, sizes: Sizes = None, world_size: int = 1, rank: int = 0
+    gradient: Tensor, key: int, op: int, dim: int = 0, world_size: int = 1, sizes: Sizes = None, rank: int = 0
 ) -> Tensor:
-    """The defaults serve an all-reduce, whose shape needs none of them."""
-    arguments = (gradient, key, _ADJOINTS[ops.PLAIN[op]], dim, sizes, world_size, rank)
+    """The defaults serve an all-reduce, and a call whose last arguments PyTorch has left out."""
+    arguments = (gradient, key, _ADJOINTS[ops.PLAIN[op]], dim, world_size, sizes, rank)
     result: Tensor = calls.call(_router.COLLECTIVE, arguments)
     return result
 
@@ -66,7 +66,8 @@ class SennitShardedBoundary(autograd.Node):
         names = [parameter.name for parameter in torch_private.schema(op).arguments]
         arguments = dict(zip(names, inputs, strict=False))
         mhc_autograd.remember_post_pre(ctx, arguments | {"x": results[-1]}, results)
-        ctx.key, ctx.split = arguments["comm"], (0, *map(arguments.get, ("sizes", "world_size", "rank")))
+        ctx.key, ctx.split = arguments["comm"], (0, *map(arguments.get, ("world_size", "sizes", "rank")))
+        ctx.x_type = arguments["x"].dtype
         ctx.y_shape = None if results[_Y] is None else results[_Y].shape
         return results
 
@@ -91,7 +92,7 @@ class SennitShardedBoundary(autograd.Node):
             return None, *others
         own = total.new_zeros(total.shape) if own is None else own
         own = own if of_total is None else own + of_total
-        return _adjoint(own, ctx.key, ops.REDUCE_SCATTER, *ctx.split), *others
+        return _adjoint(own.to(ctx.x_type), ctx.key, ops.REDUCE_SCATTER, *ctx.split), *others
 
 
 autograd.BACKWARD_PASSES.update(dict.fromkeys((*_DIRECT, _router.COLLECTIVE), SennitCollective))

@@ -13,6 +13,7 @@ from sennit.comm import _ops as ops
 from sennit.comm._ops import Sizes
 from sennit.comm._router import Router, counting_refusals
 from sennit.mhc import _ops as mhc_ops
+from sennit.mhc._autograd import autocast_x, is_autocast
 
 Casts = tuple[mhc.Quant | None, fp8.ScaleFormat | None, bool]  # quant, scale_format and return_y
 
@@ -32,8 +33,7 @@ def post_pre(
         x = calls.expect_tensor("x", inputs[0])
         if out is not None:
             _refuse_update(out, inputs[1])
-        # The backward pass needs the sum, which the fused op never stores.
-        if router.is_direct(x) and (out is not None or not autograd.is_recording(inputs)):
+        if _fuses(router, inputs, out):
             inputs = (*inputs, router.key)
             if out is not None and torch.compiler.is_compiling():  # only a functional op is kept in order
                 return _filled(out, mhc._post_pre(_FUSED, inputs, options, *casts, None))
@@ -42,7 +42,7 @@ def post_pre(
     except Exception as refusal:
         router.skip(refusal)
         raise
-    return mhc._post_pre(mhc_ops.POST_PRE, (total, *inputs[1:]), options, *casts, out)
+    return mhc._post_pre(mhc_ops.POST_PRE, (autocast_x(total, inputs[1]), *inputs[1:]), options, *casts, out)
 
 
 def post_pre_sharded(
@@ -61,12 +61,16 @@ def post_pre_sharded(
         listed = None if sizes is None else ops.expect_sizes(sizes, router.world_size)
         quant, scale_format, return_y = casts
         cast = mhc_ops.quant_code(quant, return_y, scale_format)
+        residual = calls.expect_tensor("residual", inputs[1])
+        if residual.dtype != x.dtype and not is_autocast(x, residual):
+            ops.expect_summable(ops.POST_PRE_SHARDED, x)
+            raise TypeError(f"residual: expected {ops.type_name(x)}, got {ops.type_name(residual)}")
         if out is not None:
             _refuse_update(out, inputs[1])
             if not torch.compiler.is_compiling():  # only a functional op is kept in order
                 return _fill(router, inputs, listed, options, _complete(out, inputs, cast, return_y))
         last = (router.key, listed, router.world_size, router.rank, cast, return_y)
-        if router.is_direct(x) and (out is not None or not autograd.is_recording(inputs)):
+        if _fuses(router, inputs, out):
             results = _SHARDED.dispatch((*inputs, *last), options)
         else:
             results = calls.call(SHARDED_SEPARATELY, (*inputs, *numbers, *last, eps_outside_sqrt))[:-1]
@@ -74,6 +78,12 @@ def post_pre_sharded(
     except autograd.REFUSALS as refusal:
         router.skip(refusal)
         raise
+
+
+def _fuses(router: Router, inputs: Values, out: object) -> bool:
+    """The fused ops never store the sum, which a backward pass needs and autocast converts."""
+    records = out is None and autograd.is_recording(inputs)
+    return router.is_direct(inputs[0]) and not records and not is_autocast(inputs[0], inputs[1])
 
 
 def _refuse_update(out: object, residual: object) -> None:
@@ -93,11 +103,11 @@ def _filled(out: mhc.Boundary, result: mhc.Boundary) -> mhc.Boundary:
 
 def _empty(names: Sequence[str], x: Tensor, residual: Tensor, quant: int, return_y: bool) -> list[Any]:
     """Some outputs of a sharded call, laid out as `mhc.post_pre` has them for its tokens or for all."""
-    calls.expect_tensor("residual", residual)
     if x.dim() < 2:
         raise ValueError(f"x: expected shape [tokens, ..., hidden], got {list(x.shape)}")
     made: dict[str, Tensor] = {}
-    for group, rows in ((_OWN, residual), (_GATHERED, x.unsqueeze(-2))):
+    of_all = residual.new_empty(()).expand(x.unsqueeze(-2).shape)
+    for group, rows in ((_OWN, residual), (_GATHERED, of_all)):
         if wanted := [name for name in names if name in group]:
             tensors = mhc_ops.POST_PRE.empty(wanted, residual=rows, quant=quant, return_y=return_y)
             made.update(zip(wanted, tensors, strict=True))
@@ -110,7 +120,7 @@ def _complete(out: object, inputs: Values, quant: int, return_y: bool) -> mhc.Bo
 
 
 def _fill(router: Router, inputs: Values, sizes: Sizes, options: Values, out: mhc.Boundary) -> mhc.Boundary:
-    if not router.is_direct(inputs[0]):
+    if not _fuses(router, inputs, out):
         _separately(router, inputs, sizes, options, out)
         return out
     scales = out.y_scale
@@ -145,10 +155,10 @@ def _separately(router: Router, inputs: Values, sizes: Sizes, options: Values, o
                 expected = str([*x.shape[:-1], *width])
                 raise ValueError(f"out.{name}: expected shape {expected}, got {list(whole.shape)}")
             parts[name] = whole.new_empty((*shape[:-1], *width))
-    total = router.run(ops.POST_PRE_SHARDED, x, 0, sizes, None)
+    total = router.run(ops.POST_PRE_SHARDED, x, 0, sizes, None).to(residual.dtype)
     own = (*out[: len(_OWN)], *map(parts.get, _GATHERED))
     mhc_ops.POST_PRE.out((total, *inputs[1:], *own, None, None), options, mhc._OUT_NAMES)
-    for name, part in parts.items():
+    for name, part in parts.items() if x.numel() else ():  # an empty call counts once, as a fused one does
         router.run(ops.ALL_GATHER, part, 0, sizes, gathered[name])
     return total
 
@@ -162,7 +172,7 @@ def _separately_fake(*values: Any) -> Values:
     given = _named(values)
     x, residual = given["x"], given["residual"]
     outputs = _empty(_SHARDED.results, x, residual, given["quant"], given["return_y"])
-    return *outputs, x.new_empty((*residual.shape[:-2], x.shape[-1]))
+    return *outputs, residual.new_empty((*residual.shape[:-2], x.shape[-1]))
 
 
 def _separately_kernel(*values: Any) -> Values:

@@ -177,8 +177,8 @@ class Communicator:
     ) -> mhc.Boundary:
         """`sennit.mhc.post_pre` of the sum of every rank's `x`, with the same bits as the two calls.
 
-        On a GPU it is one launch at decoding sizes, unless autograd records it. It does not update `residual`
-        in place.
+        On a GPU it is one launch where that is faster than two. While autograd records it, it is the two
+        calls, so all ranks must record it or none. It does not update `residual` in place.
         """
         inputs = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
         numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)
@@ -218,6 +218,7 @@ class Communicator:
         `residual` and the mixes, given and returned, are for this rank's tokens alone. `y`, `y_fp8` and
         `y_scale` come back for all tokens, and all ranks must ask for the same of them. The bits are those
         of `post_pre`. The weights' gradients are those of this rank's tokens, for the caller to sum.
+        All ranks must record it for autograd or none, those with no tokens too.
         """
         inputs = (x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, pre_mix)
         numbers = (rms_eps, pre_eps, post_scale, sinkhorn_eps, sinkhorn_iters, norm_eps, norm_scale)

@@ -79,17 +79,21 @@ def gradients(
     return *map(found.get, ctx.parameters), None, None
 
 
-def autocast_x(x: Tensor, residual: Tensor) -> Tensor:
+def is_autocast(x: Tensor, residual: Tensor) -> bool:
     """Under autocast a sublayer's output has a type of its own. The streams keep theirs."""
-    tensors = isinstance(x, Tensor) and isinstance(residual, Tensor)
-    if (
-        not tensors
-        or x.dtype == residual.dtype
-        or not (x.is_floating_point() and residual.is_floating_point())
-    ):
-        return x
-    kind = x.device.type
-    return x.to(residual.dtype) if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) else x
+    return (
+        isinstance(x, Tensor)
+        and isinstance(residual, Tensor)
+        and x.dtype != residual.dtype
+        and x.is_floating_point()
+        and residual.is_floating_point()
+        and x.device.type in ("cpu", "cuda")
+        and torch.is_autocast_enabled(x.device.type)
+    )
+
+
+def autocast_x(x: Tensor, residual: Tensor) -> Tensor:
+    return x.to(residual.dtype) if is_autocast(x, residual) else x
 
 
 def check_update(name: str, out: object, inputs: tuple[Any, ...]) -> None:
