@@ -20,7 +20,7 @@ ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER = KINDS = ("all-reduce", "all-gather", "r
 
 _SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
 # Past this a fused boundary is two launches anyway, and the plain one can update the residual in place.
-_MOST_FUSED_BYTES = 2 << 20
+_MOST_FUSED_BYTES = 1 << 20
 
 Sizes = Sequence[int] | None
 
@@ -45,7 +45,7 @@ class Collectives:
         return self._can_take(ALL_REDUCE, x) and 0 < x.nbytes <= self.limits[ALL_REDUCE]
 
     def fuses(self, x: Tensor) -> bool:
-        return self.reduces(x) and x.nbytes < _MOST_FUSED_BYTES
+        return self.reduces(x) and x.nbytes <= _MOST_FUSED_BYTES
 
     def gathers(self, x: Tensor, dim: int, sizes: Sizes) -> bool:
         if not (self._can_take(ALL_GATHER, x) and -x.dim() <= dim < x.dim()):

@@ -23,6 +23,8 @@ from sennit.integrations._report import Finding
 from sennit.integrations.vllm import _deployment
 
 _LAYERS = ("DeepseekV4DecoderLayer", "Glm5NextDecoderLayer")
+# vLLM has layers of the same names for other devices, which hand x to other functions.
+_CHECKED_MODULES = (".nvidia.model", ".common.model")
 _KIND = "all-reduce and boundary pair"
 _SHARDED = "sequence parallelism has no all-reduce there"
 _OWN_KERNELS = "vLLM has kernels of its own for that boundary"
@@ -38,7 +40,9 @@ def join(parts: Parts, config: Any, model: Any, ours: Collectives) -> Iterator[F
     for name, layer in model.named_modules():
         if type(layer).__name__ not in _LAYERS or not type(layer).__module__.startswith("vllm.models."):
             continue
-        if model_type in _support.GLM_5:
+        if not type(layer).__module__.endswith(_CHECKED_MODULES):
+            yield Finding(_KIND, name, obstacle or _OWN_KERNELS)
+        elif model_type in _support.GLM_5:
             yield Finding(_KIND, f"{name}.self_attn", obstacle or _join_glm(config, layer, ours))
         elif model_type in _support.V4_1:
             yield Finding(_KIND, f"{name}.attn", obstacle or _join_v4_1(layer, ours))
