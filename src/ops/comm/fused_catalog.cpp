@@ -19,10 +19,11 @@ enum FusedColumn : size_t { kType, kStreams, kHidden, kRanks, kTokens, kGather =
 // takes one shot, and holds out longer.
 constexpr int64_t kMostPairBytes = 3 << 19;
 
-// Of a sharded boundary's x. Past the first, packets cost more than the flags that they spare. Past the
-// second, launches cost nothing to speak of, and the plain collectives keep more bytes in flight.
+// Of a sharded boundary's x. Past the first two, packets cost more than the flags that they spare. Past the
+// last, launches cost nothing to speak of, and the plain collectives keep more bytes in flight.
 constexpr int64_t kMostPushedBytes = 512 << 10;
-constexpr int64_t kMostPulledBytes = 4 << 20;
+constexpr int64_t kMostPushedPairBytes = 4 << 20;
+constexpr int64_t kMostPulledBytes = 8 << 20;
 
 Type type_of(const Shape& shape) { return static_cast<Type>(shape[kType]); }
 
@@ -134,7 +135,9 @@ void add_sharded(Description<ShardedCall>& op, KernelSpec kernel, Algorithm algo
     const bool whole_pieces = shape[kHidden] % kPieceBytes == 0;  // in a row of y_fp8 too
     return fuses(shape) && whole_pieces && size_of(shape).fits_inbox(algorithm);
   };
-  const int64_t most = algorithm == Algorithm::kPushTwoShot ? kMostPushedBytes : kMostPulledBytes;
+  const int64_t most = algorithm == Algorithm::kPushTwoShot   ? kMostPushedBytes
+                       : algorithm == Algorithm::kPushOneShot ? kMostPushedPairBytes
+                                                              : kMostPulledBytes;
   kernel.suits = [most](const Shape& shape, int) {
     return size_of(shape).row_bytes() * shape[kShardedTokens] <= most;
   };

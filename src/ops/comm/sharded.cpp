@@ -42,7 +42,7 @@ ShardedBoundary::ShardedBoundary(const sennit_mhc_args& args, std::optional<Dims
 
 mhc::Params ShardedBoundary::own() const {
   mhc::Params p = whole_.params();
-  const auto first = std::accumulate(tokens_.begin(), tokens_.begin() + config_.rank, int64_t{0});
+  const auto first = std::accumulate(tokens_.begin(), tokens_.begin() + config_.rank, uint64_t{0});
   p.x = scatter_.operands.in_whole.data;
   if (p.y != nullptr) p.y = static_cast<uint8_t*>(p.y) + first * p.hidden * type_bytes(p.type);
   if (p.y_fp8 == nullptr) return p;

@@ -17,7 +17,7 @@ using Op = std::string_view;  // its name in the catalog
 
 constexpr std::array kTypes{kBFloat16, kFloat16, kFloat32};  // as kTypeLabels
 
-std::map<int, std::deque<comm::Rank>> groups;  // by size. A test keeps them, since each rank has 31 MiB.
+std::map<int, std::deque<comm::Rank>> groups;  // by size. A test keeps them, since each rank has 43 MiB.
 
 // A call of one op at one of its catalog's shapes. No kernel runs, so its tensors are addresses and no more.
 class Call {
@@ -236,7 +236,7 @@ class Call {
 
   // Rank 0 calls alone.
   void collective() {
-    constexpr int64_t kMaxBytes = 5 << 20;
+    constexpr int64_t kMaxBytes = 9 << 20;
     const int world = static_cast<int>(size("ranks"));
     std::deque<comm::Rank>& ranks = groups[world];
     if (ranks.empty()) {
