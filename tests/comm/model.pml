@@ -1,114 +1,70 @@
-/* The collectives' epochs, meetings and buffer reuse, for Spin. .ci/comm runs it.
+/* The plain collectives' epochs, meetings and buffer reuse, for Spin. .ci/comm runs it.
  *
- * A value is the number of the call that wrote it, so a stale or early read fails an assertion. A deadlock
- * is an invalid end state. Memory is sequentially consistent here, waits have no timeout, and a step
- * that involves every peer is not interrupted unless it waits.
+ * Each call has any algorithm, and a gather or a scatter any sizes, 0 among them. A block takes one chunk,
+ * which is the same piece of every shard that has it. A one-shot all-reduce moves what an even gather does.
  *
- * Settings: RANKS, CHUNKS and CALLS. Rank 0 has a resident block for each chunk, and the others only one.
- * Faults to plant:
- *   FROZEN_EPOCH   a replay gets the epoch that was captured
- *   ONE_BUFFER     odd and even calls share their buffers
+ * link.pml has the settings. More faults to plant:
  *   NO_RETURN      a rank overwrites its registered input without waiting for its readers
+ *   IDLE_UNHEARD   a rank with no rows awaits no header, and none awaits its own
  */
-#ifdef ONE_BUFFER
-#define SIDE 0
-#else
-#define SIDE (epoch % 2)
+#ifdef IDLE_UNHEARD
+#define GREETS (SIZE(rank) > 0 && SIZE(peer) > 0)
 #endif
 
-mtype = { push_one_shot, push_two_shot, pull_staged, pull_registered, pull_two_shot, headers_only };
-mtype algorithm[CALLS + 1];
+mtype = { push_gather, push_scatter, pull_gather, pull_scatter,
+          push_two_shot, pull_two_shot, pull_registered, headers_only };
+#define BLOCKS MOST
+#define TICKETS MOST
+#include "link.pml"
 
-typedef Packet { byte tag; byte value };
+#define IF_HELD(owner, action) WHEN(chunk < SIZE(owner), action)
 
-/* In rank `to`'s inbox, from rank `from`. The two shots of a push use the same memory as one shot. */
-#define FROM(to, from) ((SIDE * RANKS + to) * RANKS + from)
-#define HEADER(to, from) headers[FROM(to, from)]
-#define DATA(to, from, shot) data[(FROM(to, from) * CHUNKS + chunk) * 2 + shot]
-#define FLAG(to, from, shot) flags[(FROM(to, from) * CHUNKS + chunk) * 2 + shot]
-#define STAGED(owner) staging[(SIDE * RANKS + owner) * CHUNKS + chunk]
-#define SUMMED(owner) sums[(SIDE * RANKS + owner) * CHUNKS + chunk]
-Packet headers[2 * RANKS * RANKS];
-Packet data[4 * RANKS * RANKS * CHUNKS];
-Packet flags[4 * RANKS * RANKS * CHUNKS];
-byte staging[2 * RANKS * CHUNKS];
-byte sums[2 * RANKS * CHUNKS];
-
-byte input[RANKS] = 1; /* also the call that the rank's stream has reached */
-byte last_epoch[RANKS];
-byte tickets[RANKS];
-byte finished[RANKS];
-
-#define EACH_PEER(action) \
-  atomic { for (peer : 0 .. RANKS - 1) { if :: peer != rank -> action :: else fi }; peer = 0 }
-#define SEND(packet) d_step { packet.tag = epoch; packet.value = call }
-#define RECEIVE(packet) d_step { packet.tag == epoch -> assert(packet.value == call) }
-
-inline push(shot) { EACH_PEER(SEND(DATA(peer, rank, shot))); EACH_PEER(RECEIVE(DATA(rank, peer, shot))) }
-inline meet(shot) { EACH_PEER(SEND(FLAG(peer, rank, shot))); EACH_PEER(RECEIVE(FLAG(rank, peer, shot))) }
-inline verify() { EACH_PEER(RECEIVE(HEADER(rank, peer))) }
-
-inline enter() {
-  call = input[rank];
-  chunk = tickets[rank];
-  epoch = last_epoch[rank] + 1;
-  tickets[rank]++;
-#ifndef FROZEN_EPOCH
-  if :: tickets[rank] == CHUNKS -> last_epoch[rank] = epoch :: else fi;
-#endif
+inline choose() {
   if
-  :: algorithm[call] == 0 ->
-     if
-     :: algorithm[call] = push_one_shot
-     :: algorithm[call] = push_two_shot
-     :: algorithm[call] = pull_staged
-     :: algorithm[call] = pull_registered
-     :: algorithm[call] = pull_two_shot
-     :: algorithm[call] = headers_only
-     fi
-  :: else
+  :: if
+     :: ALGORITHM = push_gather
+     :: ALGORITHM = push_scatter
+     :: ALGORITHM = pull_gather
+     :: ALGORITHM = pull_scatter
+     fi;
+     choose_sizes(0)
+  :: if :: ALGORITHM = push_two_shot :: ALGORITHM = pull_two_shot :: ALGORITHM = pull_registered fi;
+     choose_sizes(PIECES)
+  :: ALGORITHM = headers_only; MOST = 1
   fi
 }
 
-/* With its last chunk the launch ends, and the stream's next kernel overwrites the input. */
-inline leave() {
-  finished[rank]++;
-  if :: finished[rank] == CHUNKS -> finished[rank] = 0; tickets[rank] = 0; input[rank]++ :: else fi;
-  call = 0; chunk = 0; epoch = 0
-}
-
-proctype block(byte rank) {
+proctype sm(byte rank) {
   byte call, chunk, epoch, peer;
   do
   :: input[rank] > CALLS -> break
-  :: atomic { input[rank] <= CALLS && tickets[rank] < CHUNKS -> enter() };
-     if :: chunk == 0 -> EACH_PEER(SEND(HEADER(peer, rank))) :: else fi;
+  :: atomic { CAN_START -> enter(); draw(chunk); announce() };
      if
-     :: algorithm[call] == push_one_shot -> push(0); verify()
-     :: algorithm[call] == push_two_shot -> push(0); push(1); verify()
-     :: algorithm[call] == headers_only -> verify()
-     :: algorithm[call] == pull_registered ->
+     :: d_step { ALGORITHM == push_gather ->
+                 EACH_PEER(IF_HELD(rank, WRITE(DATA(peer, PLACE(0, rank)), TERM))) };
+        atomic { EACH_PEER(IF_HELD(peer, RECEIVE(DATA(rank, PLACE(0, peer)), TERM))); verify() }
+     :: d_step { ALGORITHM == push_scatter ->
+                 EACH_PEER(IF_HELD(peer, WRITE(DATA(peer, PLACE(0, rank)), TERM))) };
+        atomic { EACH_PEER(IF_HELD(rank, RECEIVE(DATA(rank, PLACE(0, peer)), TERM))); verify() }
+     :: d_step { ALGORITHM == pull_gather -> IF_HELD(rank, WRITE(STAGED(rank, chunk), TERM)) };
         verify(); meet(0);
-        EACH_PEER(assert(input[peer] == call))
+        d_step { EACH_PEER(IF_HELD(peer, READ(STAGED(peer, chunk), TERM))) }
+     :: d_step { ALGORITHM == pull_scatter ->
+                 EACH_PEER(IF_HELD(peer, WRITE(STAGED(rank, PLACE(0, peer)), TERM))) };
+        verify(); meet(0);
+        d_step { EACH_PEER(IF_HELD(rank, READ(STAGED(peer, PLACE(0, rank)), TERM))) }
+     :: ALGORITHM == push_two_shot -> push_twice()
+     :: ALGORITHM == pull_two_shot -> pull_twice()
+     :: ALGORITHM == headers_only -> verify()
+     :: ALGORITHM == pull_registered ->
+        verify(); meet(0);
+        d_step { EACH_PEER(assert(input[peer] == call)) }
 #ifndef NO_RETURN
         ; meet(1)
 #endif
-     :: algorithm[call] == pull_staged || algorithm[call] == pull_two_shot ->
-        STAGED(rank) = call; verify(); meet(0);
-        EACH_PEER(assert(STAGED(peer) == call));
-        if
-        :: algorithm[call] == pull_two_shot -> SUMMED(rank) = call; meet(1); EACH_PEER(assert(SUMMED(peer) == call))
-        :: else
-        fi
      fi;
      d_step { leave() }
   od
 }
 
-init {
-  byte i;
-  atomic {
-    for (i : 1 .. CHUNKS) { run block(0) };
-    for (i : 1 .. RANKS - 1) { run block(i) }
-  }
-}
+init { run_ranks() }
