@@ -25,12 +25,12 @@ SENNIT_DEVICE Ticket reduce_chunks(const portable::Arguments& a, portable::Queue
     const Params& p = sums();
     const uint32_t index = queue.task().index;
     Link link(p.channel, ticket.epoch, ticket.healthy);
-    Handshake handshake(link, ticket.skipped);
-    const bool greets = gpu::warp() == 0;
-    if (greets && index == 0) handshake.announce();
+    if (gpu::warp() == 0 && index == 0) Handshake(link, ticket.skipped).announce();
     reduce(link, index, [&] {
-      if (greets && index == 0) handshake.retag_old_words();
-      if (greets) handshake.verify();
+      if (gpu::warp() != 0) return;
+      Handshake handshake(link, ticket.skipped);
+      if (index == 0) handshake.retag_old_words();
+      handshake.verify();
     });
     ticket.healthy = __syncthreads_and(link.healthy()) != 0;
     const Range spoilt = p.chunk(index).below(ticket.healthy ? 0 : p.operands.own.units(sizeof(Unit)));

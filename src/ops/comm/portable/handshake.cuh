@@ -11,8 +11,9 @@ class Handshake {
   SENNIT_DEVICE Handshake(Link& link, uint32_t skipped)
       : link_(link),
         c_(link.channel()),
-        peer_(gpu::lane() / kParts),
-        part_(gpu::lane() % kParts),
+        lane_(gpu::afresh(gpu::lane())),
+        peer_(lane_ / kParts),
+        part_(lane_ % kParts),
         skipped_(skipped) {}
 
   // For the block with the first ticket.
@@ -68,9 +69,9 @@ class Handshake {
     constexpr uint32_t kOld = 1U << 30U;
     static_assert(sizeof(Inbox) % (kHeaderLanes * sizeof(uint64_t)) == 0 && kLines * kPeriod <= 1U << 23U);
     const uint32_t epoch = link_.epoch();
-    if (epoch % kPeriod >= 2 || gpu::lane() >= kHeaderLanes) return;
+    if (epoch % kPeriod >= 2 || lane_ >= kHeaderLanes) return;
     uint64_t& word =
-        reinterpret_cast<uint64_t*>(&link_.inbox())[epoch / kPeriod % kLines * kHeaderLanes + gpu::lane()];
+        reinterpret_cast<uint64_t*>(&link_.inbox())[epoch / kPeriod % kLines * kHeaderLanes + lane_];
     const uint64_t seen = gpu::load_system(word);
     if (epoch - static_cast<uint32_t>(seen >> 32U) > kOld)
       gpu::swap_if(word, seen, uint64_t{epoch - 2} << 32U);
@@ -102,7 +103,7 @@ class Handshake {
     link_.require(false);
     const int first = gpu::lowest_bit(others);
     const uint32_t word = fault_word(Fault::kMismatch, 1U << first);
-    if (!gpu::lanes_any(gpu::lane() == 0 && gpu::set_if_zero(fault_cell(c_), word))) return;
+    if (!gpu::lanes_any(lane_ == 0 && gpu::set_if_zero(fault_cell(c_), word))) return;
     if (peer_ == first) {
       SENNIT_UNROLL
       for (int i = 0; i < 2; ++i) {
@@ -112,11 +113,12 @@ class Handshake {
     }
     gpu::system_fence();
     gpu::sync_lanes();
-    if (gpu::lane() == 0) gpu::store_system(c_.report->fault, word);
+    if (lane_ == 0) gpu::store_system(c_.report->fault, word);
   }
 
   Link& link_;
   const Channel& c_;
+  int lane_;
   int peer_;
   int part_;
   uint32_t skipped_;

@@ -3,7 +3,7 @@
 //
 // Why it cannot hang: a block receives only once it has drawn a blank, when every chunk is with a running
 // block.
-#include "ops/comm/portable/block.cuh"
+#include "gpu/pdl.cuh"
 #include "ops/comm/portable/record_reader.cuh"
 #include "ops/comm/portable/scatter.cuh"
 
@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(kWorkers, 2)
     __syncthreads();
   }
 
-  leave(p.channel, receive_in_block(e, first));
+  receive_and_leave(e, first, blockIdx.x, gridDim.x);
 }
 
 }  // namespace sennit::comm

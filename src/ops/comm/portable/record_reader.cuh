@@ -118,14 +118,22 @@ class RecordReader {
   Link& link_;
 };
 
-// For a whole block of kWorkers, which takes an equal share of the records. False after a fault.
-SENNIT_DEVICE bool receive_in_block(const ShardedExchange& e, const Ticket& ticket) {
-  Link link(e.scatter.channel, ticket.epoch, ticket.healthy);
-  if (gpu::warp() == 0) Handshake(link, ticket.skipped).verify();
-  link.require(__syncthreads_and(link.healthy()) != 0);
-  RecordReader(e.records, link)
-      .receive(gpu::warp() * gridDim.x + blockIdx.x, kWorkers / gpu::kLanes * gridDim.x);
-  return __syncthreads_and(link.healthy()) != 0;
+// How each of so many blocks of kWorkers ends: it takes an equal share of the records, and leaves.
+SENNIT_DEVICE void receive_and_leave(const ShardedExchange& e, const Ticket& ticket, uint32_t block,
+                                     uint32_t blocks) {
+  __shared__ bool agreed;
+  const Channel& channel = e.scatter.channel;
+  const uint32_t thread = gpu::afresh(static_cast<int>(threadIdx.x));
+  const uint32_t warp = gpu::uniform(thread / gpu::kLanes);
+  Link link(channel, ticket.epoch, ticket.healthy);
+  if (warp == 0) Handshake(link, ticket.skipped).verify();
+  if (thread == 0) agreed = link.healthy();
+  __syncthreads();
+  link.require(agreed);
+  RecordReader(e.records, link).receive(warp * blocks + block, kWorkers / gpu::kLanes * blocks);
+  if (!link.healthy()) report_fault(channel);
+  __syncthreads();
+  if (thread == 0) TicketCounter::leave(channel);
 }
 
 }  // namespace sennit::comm

@@ -62,8 +62,7 @@ SENNIT_DEVICE void post_pre_sharded(const PortableShardedParams& p) {
     SENNIT_NO_UNROLL
     for (int token = first; token < first + tokens; ++token) send_token(e.records, link, token);
   });
-  const ShardedExchange& e = gpu::afresh(p).exchange;
-  leave(e.scatter.channel, receive_in_block(e, ticket));
+  receive_and_leave(gpu::afresh(p).exchange, ticket, ticket.number, gpu::afresh(a).schedule.blocks);
 }
 
 SENNIT_PORTABLE_FUSED(post_pre_sharded, PortableShardedParams, SENNIT_TYPE)
