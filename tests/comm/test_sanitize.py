@@ -8,7 +8,7 @@ import torch
 from mhc.cases import each_tier, make_case
 
 from .reference import assert_same_bits, call, draw, each_collective, each_kernel
-from .shards import SHARDED_KERNELS, each_split, sharded_kernel
+from .shards import SHARDED_KERNELS, each_split, sharded_kernel, width_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
@@ -33,7 +33,7 @@ def test_every_kernel_with_sizes(make_group, name):
 
 @pytest.mark.parametrize("way", [*(kernel for kernel in SHARDED_KERNELS if "pair" not in kernel), "launches"])
 def test_the_sharded_boundary(make_group, way):
-    case = make_case("cpu", 11, 1000 if way == "launches" else 1024).map(torch.Tensor.cuda)
+    case = make_case("cpu", 11, 1000 if way == "launches" else width_for(way, 1024)).map(torch.Tensor.cuda)
     (comm,), right = make_group("cuda", 1).comms, case.run(quant="1x128")
     with contextlib.nullcontext() if way == "launches" else sharded_kernel(way):
         ours = comm.post_pre_sharded(**case.arguments("post_pre"), sizes=[11], quant="1x128")

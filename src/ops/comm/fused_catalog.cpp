@@ -19,9 +19,10 @@ enum FusedColumn : size_t { kType, kStreams, kHidden, kRanks, kTokens, kGather =
 // takes one shot, and holds out longer.
 constexpr int64_t kMostPairBytes = 3 << 19;
 
-// Of a sharded boundary's x. Past the first two, packets cost more than the flags that they spare. Past the
-// last, launches cost nothing to speak of, and the plain collectives keep more bytes in flight.
+// Of a sharded boundary's x. Past the first three, packets cost more than the flags that they spare: an owner
+// awaits four peers' at a time. Past the last, launches cost nothing to speak of.
 constexpr int64_t kMostPushedBytes = 512 << 10;
+constexpr int64_t kMostPushedBytesPast4Ranks = 224 << 10;
 constexpr int64_t kMostPushedPairBytes = 4 << 20;
 constexpr int64_t kMostPulledBytes = 8 << 20;
 
@@ -135,13 +136,16 @@ void add_sharded(Description<ShardedCall>& op, KernelSpec kernel, Algorithm algo
     const bool whole_pieces = shape[kHidden] % kPieceBytes == 0;  // in a row of y_fp8 too
     return fuses(shape) && whole_pieces && size_of(shape).fits_inbox(algorithm);
   };
-  const int64_t most = algorithm == Algorithm::kPushTwoShot   ? kMostPushedBytes
+  const bool pushes = algorithm == Algorithm::kPushTwoShot;
+  const int64_t most = pushes                                 ? kMostPushedBytes
                        : algorithm == Algorithm::kPushOneShot ? kMostPushedPairBytes
                                                               : kMostPulledBytes;
-  kernel.suits = [most](const Shape& shape, int) {
-    return size_of(shape).row_bytes() * shape[kShardedTokens] <= most;
+  kernel.suits = [=](const Shape& shape, int) {
+    const int64_t bytes = size_of(shape).row_bytes() * shape[kShardedTokens];
+    return bytes <= (pushes && shape[kRanks] > 4 ? kMostPushedBytesPast4Ranks : most);
   };
   kernel.rule += fmt::format(", with at most {} KiB of x", most >> 10);
+  if (pushes) kernel.rule += fmt::format(", or {} past 4 ranks", kMostPushedBytesPast4Ranks >> 10);
   const LaunchSharded launch = tier == Fused::kSm90 ? launch_sm90_sharded : launch_portable_sharded;
   op.add(std::move(kernel), std::bind_front(launch_sharded, algorithm, tier, launch));
 }
