@@ -106,3 +106,17 @@ def test_a_row_of_a_table_overrides_the_rule(tmp_path, monkeypatch):
         chosen = [kernel_for(ranks, 14000)[1] for ranks in (8, 4)]
     pack.reload()
     assert chosen == ["pull_two_shot", "push_one_shot"]
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(256, "sm90_two_shot"), (8, "sm90_steps")])
+def test_a_row_chooses_between_one_launch_and_two(tmp_path, monkeypatch, tokens, kernel):
+    shape = {"dtype": "bf16", "streams": 4, "hidden": 7168, "ranks": 8, "tokens": tokens}
+    call = pack.Call("comm.post_pre", shape, target="sm_90a", sm_count=132)
+    by_rule = pack.explain(call)["kernel"]
+    pack.record(call, f"comm_post_pre_{kernel}", 1.0, tmp_path / "tuned.csv")
+    with monkeypatch.context() as patch:
+        patch.setenv("SENNIT_PATH", str(tmp_path))
+        pack.reload()
+        by_row = pack.explain(call)["kernel"]
+    pack.reload()
+    assert by_rule != by_row == f"comm_post_pre_{kernel}"
