@@ -159,6 +159,23 @@ def test_ranks_whose_sizes_differ_get_an_error_and_no_y(make_group):
     assert [output.y.isnan().all() for output in outputs] == [True] * 2
 
 
+@pytest.mark.parametrize("op", ["post_pre", "post_pre_sharded"])
+def test_fused_ranks_that_disagree_say_so_whichever_block_is_late(card, make_group, op):
+    """A rank that finds the mismatch must still send its header, or its peer waits out the timeout."""
+    cases = [make_case("cpu", tokens, 1280) for tokens in (2, 3)]
+    shards = [make_shards("cpu", [tokens] * 2, 272) for tokens in (2, 1)]
+    card.resident = 8
+
+    def body(comm):
+        if op == "post_pre":
+            return comm.post_pre(**cases[comm.rank].arguments(op))
+        return shards[comm.rank].run(comm)
+
+    for seed in range(25):
+        runner.seed(seed)
+        assert_errors(make_group(2).attempt(body), "ranks disagree")
+
+
 @pytest.mark.parametrize("kernel", ["push_one_shot", "pull_two_shot"])
 def test_ranks_that_disagree_get_an_error_and_no_sum(make_group, kernel):
     x, outputs = torch.ones(3000), []

@@ -21,11 +21,15 @@ template <class Unit, class Sums, class Reduce>
 SENNIT_DEVICE Ticket reduce_chunks(const portable::Arguments& a, portable::Queue& queue, Sums sums,
                                    Reduce reduce) {
   Ticket ticket = enter_block(sums().channel, a.schedule.blocks);
+  // The first chunk's block would not do: it may enter after another has found a mismatch, and send nothing.
+  if (gpu::warp() == 0 && ticket.number == 0) {
+    Link link(sums().channel, ticket.epoch, ticket.healthy);
+    Handshake(link, ticket.skipped).announce();
+  }
   for (queue.advance(a); queue.task().job == portable::Job::kInput; queue.advance(a)) {
     const Params& p = sums();
     const uint32_t index = queue.task().index;
     Link link(p.channel, ticket.epoch, ticket.healthy);
-    if (gpu::warp() == 0 && index == 0) Handshake(link, ticket.skipped).announce();
     reduce(link, index, [&] {
       if (gpu::warp() != 0) return;
       Handshake handshake(link, ticket.skipped);
