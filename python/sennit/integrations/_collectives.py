@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from sennit import mhc
+from sennit._runtime import fp8_types
 from sennit.comm import Communicator
 from sennit.integrations._stream_order import StreamOrder
 
 ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER = KINDS = ("all-reduce", "all-gather", "reduce-scatter")
 
-_SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
 # Past this a fused boundary is two launches anyway, and the plain one can update the residual in place.
 _MOST_FUSED_BYTES = 1 << 20
 
@@ -83,7 +83,7 @@ class Collectives:
             not torch.compiler.is_compiling()
             and kind in self.limits
             and x.device == self.comm.device
-            and (kind == ALL_GATHER or x.dtype in _SUMMABLE)
+            and (kind == ALL_GATHER or x.dtype in fp8_types.WIDE)
         )
 
     def _run(
