@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from mhc.cases import DISTINCT_NUMBERS, WEIGHTS, Result, each_form, each_tier, make_case
-from mhc.gradients import assert_gradients_accurate, gradients, make_upstream
+from mhc.gradients import NoGradient, assert_gradients_accurate, gradients, make_upstream
 from sennit import mhc
 from sennit.comm import Communicator
 
@@ -30,21 +30,11 @@ def test_with_sizes_and_an_idle_rank(make_group, device, name, shape):
     assert_same_bits(make_group(device, 3).run(adjoint.run), adjoint.expected())
 
 
-class SendsNoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return None
-
-
 def test_a_rank_that_gets_no_gradient_still_takes_part(make_group):
     def body(comm):
         x = torch.ones(2, requires_grad=True)
         y = comm.all_gather(x)
-        (SendsNoGradient.apply(y) if comm.rank == 1 else y).sum().backward()
+        (NoGradient.apply(y) if comm.rank == 1 else y).sum().backward()
         return x.grad.tolist()
 
     assert make_group("cpu", 3).run(body) == [[2, 2]] * 3

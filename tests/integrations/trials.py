@@ -5,7 +5,7 @@ import contextlib
 import inspect
 from unittest import mock
 
-from sennit.comm import Communicator
+from sennit.comm import Communicator, _peers
 from sennit.integrations import _trial
 
 MOST_BYTES = 256 << 10
@@ -47,6 +47,24 @@ def wrong_on(rank, own_rank, name):
         return result
 
     return mock.patch.object(Communicator, name, call)
+
+
+def obstacles(rank):
+    """What makes the plugin stand aside in any engine, by a phrase of the reason that it logs."""
+    no_route = _peers.UnsupportedError("a peer is on another machine")
+    return {
+        "differs": lambda: wrong_on(1, rank, "all_reduce"),
+        "slower": lambda: quick(lambda _: 3.0),
+        "another machine": lambda: mock.patch.object(_peers.Peers, "connect", side_effect=no_route),
+    }
+
+
+def assert_stood_aside(first, second, reason):
+    """Given the two ranks' reports."""
+    lines = [line for line in first.splitlines() if "tp group" in line]
+    assert first == second
+    assert lines
+    assert all(line.startswith("Sennit leaves") and reason in line for line in lines)
 
 
 def parameters(owner, name):

@@ -97,3 +97,13 @@ def assert_gradients_accurate(case, op, upstream, got, returned=None):
 def assert_same_gradients(got, expected, names=PER_TOKEN + WEIGHTS):
     for name in got.keys() & names:
         assert torch.equal(bits(got[name]), bits(expected[name])), name
+
+
+class NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None

@@ -10,6 +10,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from mhc.gpu import capture, mark_sms, needs_cuda
+from mhc.gradients import NoGradient
 from sennit import partition
 from sennit._runtime import torch_private
 from sennit.partition import _cublas, _streams
@@ -134,16 +135,6 @@ def on(stream):
     with torch.cuda.stream(stream):
         yield
     torch.cuda.current_stream().wait_stream(stream)
-
-
-class NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return None
 
 
 def a_late_gradient_enters(x, w, tag, side):

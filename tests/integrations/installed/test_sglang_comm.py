@@ -8,7 +8,6 @@ import torch
 
 import sennit
 from moe.checks import BOUND
-from sennit.comm import _peers
 from sennit.integrations import _report
 
 from .. import trials
@@ -89,12 +88,7 @@ def test_the_groups_calls_are_served_up_to_their_limit(on_two_ranks, tmp_path):
 
 
 def aside(rank, folder, reason):
-    no_route = _peers.UnsupportedError("a peer is on another machine")
-    cause = {
-        "differs": lambda: trials.wrong_on(1, rank, "all_reduce"),
-        "slower": lambda: trials.quick(lambda _: 3.0),
-        "another machine": lambda: mock.patch.object(_peers.Peers, "connect", side_effect=no_route),
-    }[reason]
+    cause = trials.obstacles(rank)[reason]
     with trials.quick(), cause(), on_rank(rank, folder) as (group, _, report), trials.counted() as counts:
         sennit.check()
         assert torch.equal(group.all_reduce(rows(3, rank)), rows(3, 0) + rows(3, 1))
@@ -105,10 +99,7 @@ def aside(rank, folder, reason):
 @pytest.mark.parametrize("reason", ["differs", "slower", "another machine"])
 def test_it_stands_aside_on_every_rank_and_says_why(on_two_ranks, tmp_path, reason):
     first, second = on_two_ranks(aside, engine.write(CHECKPOINTS["V4"], tmp_path), reason)
-    lines = [line for line in first.splitlines() if "tp group" in line]
-    assert first == second
-    assert lines
-    assert all(line.startswith("Sennit leaves") and reason in line for line in lines)
+    trials.assert_stood_aside(first, second, reason)
 
 
 def test_the_hooks_take_what_sglangs_methods_take():

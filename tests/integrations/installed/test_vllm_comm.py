@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sennit
-from sennit.comm import Communicator, _peers
+from sennit.comm import Communicator
 
 from .. import trials
 from . import vllm_on_cpu as engine
@@ -92,11 +92,8 @@ def test_ranks_with_different_numbers_of_tokens_or_none_are_served(on_two_ranks,
 
 def aside(rank, folder, reason):
     engine.start()
-    no_route = _peers.UnsupportedError("a peer is on another machine")
     cause = {
-        "differs": lambda: trials.wrong_on(1, rank, "all_reduce"),
-        "slower": lambda: trials.quick(lambda _: 3.0),
-        "another machine": lambda: mock.patch.object(_peers.Peers, "connect", side_effect=no_route),
+        **trials.obstacles(rank),
         "on the batch": lambda: mock.patch("sennit.integrations.vllm._comm.envs", VLLM_BATCH_INVARIANT=True),
     }[reason]
     with cause(), engine.on_rank(rank, folder, **BY_WIDTH) as (_, model, report), trials.counted() as counts:
@@ -112,10 +109,7 @@ def aside(rank, folder, reason):
 @pytest.mark.parametrize("reason", ["differs", "slower", "another machine", "on the batch"])
 def test_it_stands_aside_on_every_rank_and_says_why(on_two_ranks, tmp_path, reason):
     first, second = on_two_ranks(aside, CHECKPOINTS["V4"].write(tmp_path), reason)
-    lines = [line for line in first.splitlines() if "tp group" in line]
-    assert first == second
-    assert lines
-    assert all(line.startswith("Sennit leaves") and reason in line for line in lines)
+    trials.assert_stood_aside(first, second, reason)
 
 
 def test_the_hooks_take_what_vllms_methods_take():
