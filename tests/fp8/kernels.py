@@ -8,9 +8,14 @@ from sennit import pack
 CAST, BOTH_CASTS, PRODUCT = "fp8.quantize", "fp8.quantize_both", "fp8.scaled_mm"
 
 
-def each_kernel(op):
+def each_kernel(op, keep=lambda kernel: True):
     (spec,) = (spec for spec in pack.describe()["ops"] if spec["name"] == op)
-    return pytest.mark.parametrize("kernel", spec["kernels"])
+    return pytest.mark.parametrize("kernel", list(filter(keep, spec["kernels"])))
+
+
+def each_kernel_of_a_layer():
+    """No layer has 1x128 scales on both sides."""
+    return each_kernel(PRODUCT, keep=lambda kernel: not kernel.endswith("_columns"))
 
 
 def check_with(op, kernel, checks):

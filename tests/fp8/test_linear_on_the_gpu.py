@@ -11,7 +11,7 @@ from mhc.gpu import capture, copy_late, green_stream, launches_of, need_hopper_k
 from sennit import fp8, pack
 
 from .cases import activations, assert_same_bits, every_value, l2_error, name_of, poisoned
-from .kernels import PRODUCT, check_with, each_kernel
+from .kernels import PRODUCT, check_with, each_kernel_of_a_layer
 from .layers import (
     E8M0,
     SCALE_TYPES,
@@ -53,7 +53,7 @@ def exact_layers():
     return layers
 
 
-@each_kernel(PRODUCT)
+@each_kernel_of_a_layer()
 def test_every_layout_on_each_kernel(kernel):
     dtypes = itertools.cycle([torch.float32, torch.bfloat16, torch.bfloat16])
     check_with(
@@ -90,7 +90,7 @@ def check_cast(x, layer):
     assert_same_bits(layer.run(x, out_dtype=torch.float32), expected, layer)
 
 
-@each_kernel(PRODUCT)
+@each_kernel_of_a_layer()
 def test_each_kernel_gives_a_wide_x_the_bits_of_its_pair(kernel):
     check_with(PRODUCT, kernel, [functools.partial(check_cast, *each) for each in wide_inputs()])
 

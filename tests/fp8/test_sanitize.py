@@ -23,7 +23,7 @@ from .cases import (
     exact_case,
     l2_error,
 )
-from .kernels import CAST, PRODUCT, check_with, each_kernel
+from .kernels import CAST, PRODUCT, check_with, each_kernel, each_kernel_of_a_layer
 from .layers import E8M0, exact_layer, random_layer
 from .test_quantize import BLOCKS
 
@@ -57,7 +57,7 @@ def check_layer_on_the_gpu(layer, x=None):
     assert l2_error(result.cpu(), layer.replace(bias=None).values()) < 3e-3
 
 
-@each_kernel(PRODUCT)
+@each_kernel_of_a_layer()
 def test_each_product_kernel_stays_within_a_layers_tensors(kernel):
     checks = []
     for block, k, batched in itertools.product([(128, 128), (32, 32), (1, 32)], (512, 656), (False, True)):
