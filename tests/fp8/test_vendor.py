@@ -200,11 +200,18 @@ def test_the_command_names_the_library_and_what_it_needs(capsys):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "card", "least"), [("tensor", "sm_89", 1), ("row", BLACKWELL, 17), ("32x32", BLACKWELL, 33)]
+    ("recipe", "card", "n", "least"),
+    [
+        ("tensor", "sm_89", 16, 1),
+        ("row", BLACKWELL, 80, 17),
+        ("row", BLACKWELL, 64, 33),
+        ("32x32", BLACKWELL, 80, 17),
+        ("32x32", BLACKWELL, 64, 33),
+    ],
 )
-def test_few_rows_stay_with_the_portable_kernel_unless_the_vendor_is_forced(vendor, recipe, card, least):
+def test_few_rows_stay_with_the_portable_kernel_unless_the_vendor_is_forced(vendor, recipe, card, n, least):
     for m in (1, 16, 17, 32, 33):
-        case = case_of(recipe, m, 16, 128, e8m0=True)
+        case = case_of(recipe, m, n, 128, e8m0=True)
         assert bool(served(vendor, case, card, route="auto")) == (m >= least)
         assert served(vendor, case, card)
         assert not served(vendor, case, card, route="sennit")

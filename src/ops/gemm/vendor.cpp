@@ -10,8 +10,8 @@ namespace {
 // Up to here the portable kernel's small tile streams the weights once. The vendors' kernels for row scales
 // have tiles of 64 rows, and too few of them to fill a card.
 constexpr int32_t kOneSmallTile = 16;
-// Up to here it reads them twice, the second time from L2. That costs less than the launches that lay out
-// block scales or add a bias.
+// Up to here it reads them twice, the second time from L2. That costs less than the launch that adds a bias,
+// and less than the vendors' idle SMs where a weight is narrow and deep.
 constexpr int32_t kTwoSmallTiles = 32;
 // With a shorter K, two more passes over the result in fp32 cost what the vendor's product gains.
 constexpr int32_t kLeastKForBiasApart = 1024;
@@ -52,19 +52,19 @@ constexpr auto kRules = std::to_array<VendorRule>({
      .least_cuda = kCuda12_9,
      .m_multiple = 4,
      .k_multiple = 4 * kScaleBlock,
-     .least_m = kTwoSmallTiles + 1},
+     .least_m = kOneSmallTile + 1},
     {.recipe = SENNIT_FP8_VENDOR_1X128,
      .families = {"sm_90"},
      .library = "cuBLASLt",
      .least_cuda = kCuda12_9,
      .m_multiple = 4,
      .k_multiple = kScaleBlock,
-     .least_m = kTwoSmallTiles + 1},
+     .least_m = kOneSmallTile + 1},
     {.recipe = SENNIT_FP8_VENDOR_MXFP8,
      .families = {"sm_100", "sm_120"},
      .library = "cuBLASLt",
      .k_multiple = kScaleBlock,
-     .least_m = kTwoSmallTiles + 1},
+     .least_m = kOneSmallTile + 1},
 });
 
 struct VendorRecipe {
@@ -115,7 +115,9 @@ bool takes_result(const VendorRule& rule, const ProductParams& p) {
 }
 
 bool is_worth_it(const VendorRule& rule, const ProductParams& p) {
-  return p.m >= rule.least_m && (!adds_bias_apart(p) || (p.m > kTwoSmallTiles && p.k >= kLeastKForBiasApart));
+  if (adds_bias_apart(p)) return p.m > kTwoSmallTiles && p.k >= kLeastKForBiasApart;
+  const bool is_narrow_and_deep = p.k / 2 >= p.n;
+  return p.m >= (rule.least_m > 1 && is_narrow_and_deep ? kTwoSmallTiles + 1 : rule.least_m);
 }
 
 // What no rule serves. Some of the vendors' kernels count elements in 32 bits.
