@@ -144,6 +144,13 @@ SENNIT_DEVICE void store_global(T* global, T value) {
   *global = value;
 }
 
+// A pointer that is worked out here, and that the compiler does not take apart where it is used.
+template <class T>
+SENNIT_DEVICE T* settled(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 // Bypasses L1, so it sees what other blocks of this launch have published.
 SENNIT_DEVICE Words load_l2(const void* global, CachePolicy policy) {
   Words words;

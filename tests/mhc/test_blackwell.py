@@ -61,6 +61,14 @@ def test_little_shared_memory_rules_out_what_does_not_fit(target, hidden, tokens
     assert kernel_for(target, "mhc.post_pre", "bf16", hidden, tokens) == f"mhc_sm90_{kernel}"
 
 
+@pytest.mark.parametrize("op", ["mhc.post_pre", "mhc.pre", "mhc.expand_pre", "mhc.head"])
+@pytest.mark.parametrize(("hidden", "tokens_an_sm"), [(1024, 2), (1536, 5), (2048, 24)])
+def test_a_longer_row_needs_a_larger_batch_for_solo_warps(hidden, tokens_an_sm, op):
+    most = tokens_an_sm * ROOMS["sm_100f"][0]
+    assert kernel_for("sm_100f", op, "bf16", hidden, most).endswith("_s3")
+    assert kernel_for("sm_100f", op, "bf16", hidden, most + 1).endswith("_solo")
+
+
 def launch_in(room):
     """The variable is read once a process."""
     environment = os.environ | {"SENNIT_MHC_ROOM": room, "PYTHONPATH": os.pathsep.join(sys.path)}

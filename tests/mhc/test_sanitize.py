@@ -38,7 +38,7 @@ def test_tuned_kernels_with_a_short_last_slice(hidden, dtype):
     for op in OPS:
         check_on_gpu(make_case("cpu", 11, hidden, dtype=dtype), op, "1x32")
         check_backward_on_gpu(make_case("cpu", 11, hidden, dtype=dtype), op)
-    check_on_gpu(make_case("cpu", 8 * sm_count("cuda") + 5, hidden, dtype=dtype), "post_pre", "1x128")
+        check_on_gpu(make_case("cpu", 8 * sm_count("cuda") + 5, hidden, dtype=dtype), op, "1x128")
 
 
 def test_tuned_kernel_with_a_row_that_it_reads_twice():
@@ -50,8 +50,9 @@ def test_tuned_kernel_with_enough_tiles_to_reuse_its_stages():
     check_on_gpu(make_case("cpu", 7 * 8 * groups + 3, 7168), "post_pre")
 
 
-def test_tuned_kernel_with_enough_tokens_to_reuse_its_slots():
-    check_on_gpu(make_case("cpu", 3 * sm_count("cuda") + 5, 1024), "post_pre", "1x128")
+@pytest.mark.parametrize("tokens_a_block", [2, 3], ids=["two passes", "one pass"])
+def test_tuned_kernel_with_enough_tokens_to_reuse_its_slots(tokens_a_block):
+    check_on_gpu(make_case("cpu", tokens_a_block * sm_count("cuda") + 5, 2048), "post_pre", "1x128")
 
 
 @each_dtype

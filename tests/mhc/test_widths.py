@@ -14,6 +14,8 @@ from .test_terms import make_terms
 
 pytestmark = pytest.mark.gpu
 
+SOURCES = {"post_pre": "mix", "pre": "residual", "head": "residual", "expand_pre": "expand"}
+
 each_width = pytest.mark.parametrize("hidden", [64, 192, 320, 768, 1024, 2560, 2880, 3584, 4096, 16448])
 
 
@@ -22,12 +24,12 @@ def _tuned():
     need_tuned_boundary()
 
 
-def run(form, case, **options):
-    if form == "mix_solo" and torch.cuda.get_device_capability()[0] == 12:
+def run(form, case, op="post_pre", **options):
+    if form.endswith("_solo") and torch.cuda.get_device_capability()[0] == 12:
         pytest.skip("sm_120 has no room for solo warps")
     suffix = "_fp16" if case.x.dtype == torch.float16 else ""
-    with pack.force("mhc.post_pre", f"mhc_sm90_{form}{suffix}"):
-        return case.run(**options)
+    with pack.force(f"mhc.{op}", f"mhc_sm90_{form}{suffix}"):
+        return case.run(op, **options)
 
 
 def assert_backward_accurate(case, op="post_pre", factor=1.0):
@@ -84,6 +86,25 @@ def test_the_three_forms_give_the_same_bits(hidden, shifted, dtype):
 
 
 @each_half
+@pytest.mark.parametrize("op", SOURCES)
+@pytest.mark.parametrize("hidden", [64, 768, 1856])
+def test_solo_warps_give_the_teams_bits_from_any_source(hidden, op, dtype):
+    for tokens, norm in ((1, True), (700, False), (9001, torch.float32)):
+        case = make_case("cuda", tokens, hidden, dtype=dtype, norm=norm)
+        for options in ({}, *CASTS)[: None if op in BOUNDARY_OPS else 1]:
+            both = (run(f"{SOURCES[op]}_{form}", case, op, **options) for form in ("solo", "s3"))
+            assert_same_bits(*both)
+
+
+@each_half
+@pytest.mark.parametrize("op", ["post_pre", "expand_pre"])
+@pytest.mark.parametrize("hidden", [2560, 2880, 5120])
+def test_one_pass_over_a_row_gives_the_bits_of_two(hidden, op, dtype):
+    case = make_case("cuda", 1301, hidden, dtype=dtype)
+    assert_same_bits(case.run(op).rows(slice(200)), case.rows(slice(200)).run(op))
+
+
+@each_half
 @pytest.mark.parametrize("hidden", [320, 1024, 2880])
 @pytest.mark.parametrize("tokens", [5, 2500])
 def test_in_place(tokens, hidden, dtype):
@@ -127,21 +148,24 @@ def test_fp16_from_one_end_of_its_range_to_the_other(magnitude, factor):
     assert_backward_accurate(case, factor=factor)
 
 
-def test_solo_warps_take_a_large_batch_of_short_rows_in_one_launch():
+@pytest.mark.parametrize("op", SOURCES)
+def test_solo_warps_take_a_large_batch_of_short_rows_in_one_launch(op):
     case = make_case("cuda", 4096, 768)
-    assert_same_bits(run("mix_solo", case), run("mix_s3", case))
-    assert launches_of(case.run) == ["mhc_sm90_mix_solo"]
+    assert_same_bits(run(f"{SOURCES[op]}_solo", case, op), run(f"{SOURCES[op]}_s3", case, op))
+    assert launches_of(lambda: case.run(op)) == [f"mhc_sm90_{SOURCES[op]}_solo"]
 
 
-@pytest.mark.parametrize("hidden", [64, 768])
-def test_each_replay_of_solo_warps_is_a_fresh_run(hidden):
-    case = make_case("cuda", 3001, hidden)
-    run("mix_solo", case)  # which may skip
-    graph, replayed = capture(lambda: run("mix_solo", case))
-    for _ in range(100):
+@each_half
+@pytest.mark.parametrize("op", SOURCES)
+@pytest.mark.parametrize(("form", "hidden"), [("solo", 64), ("solo", 768), ("solo", 2048), ("s3", 2880)])
+def test_each_replay_of_a_large_batch_is_a_fresh_run(form, hidden, op, dtype):
+    case, kernel = make_case("cuda", 3001, hidden, dtype=dtype), f"{SOURCES[op]}_{form}"
+    run(kernel, case, op)  # which may skip
+    graph, replayed = capture(lambda: run(kernel, case, op))
+    for _ in range(100 if op == "post_pre" and dtype == torch.bfloat16 else 20):
         case.redraw()
         graph.replay()
-        assert_same_bits(replayed, run("mix_s3", case))
+        assert_same_bits(replayed, run(f"{SOURCES[op]}_s3", case, op))
 
 
 def test_solo_warps_need_only_one_free_sm():

@@ -16,7 +16,11 @@ using pack::Shape;
 
 enum Column : size_t { kType, kStreams, kHidden, kTokens };
 
-constexpr int64_t kLeastSoloTokens = 4;  // for each SM
+// For each SM. The longer a row, the longer one warp takes over the batch's last.
+int64_t least_solo_tokens(int64_t hidden) {
+  if (hidden <= 1024) return 2;
+  return hidden <= 1536 ? 5 : 24;
+}
 
 // `kernel`, for those of its shapes that pass a test.
 KernelSpec only_where(KernelSpec kernel, const std::function<bool(const Shape&)>& passes) {
@@ -45,14 +49,15 @@ KernelSpec sm90_boundary(Type type, const char* source, const char* form) {
 }
 
 // A card with little shared memory has room for too few of its tokens.
-KernelSpec sm90_solo(Type type) {
-  KernelSpec kernel = sm90_boundary(type, "mix", "solo");
+KernelSpec sm90_solo(Type type, const char* source) {
+  KernelSpec kernel = sm90_boundary(type, source, "solo");
   kernel.shared_bytes = sm90::kMaxSharedBytes;
   kernel.suits = [](const Shape& shape, int sm_count) {
-    return shape[kTokens] > kLeastSoloTokens * sm_count;
+    return shape[kTokens] > least_solo_tokens(shape[kHidden]) * sm_count;
   };
-  kernel.rule = fmt::format("a hidden size of at most {}, and over {} tokens for each SM",
-                            sm90::kMaxSoloHidden, kLeastSoloTokens);
+  kernel.rule = fmt::format(
+      "a hidden size of at most {}, and enough tokens for each SM: from {} to {} by that size",
+      sm90::kMaxSoloHidden, least_solo_tokens(sm90::kHiddenStep), least_solo_tokens(sm90::kMaxSoloHidden));
   return only_where(std::move(kernel),
                     [](const Shape& shape) { return shape[kHidden] <= sm90::kMaxSoloHidden; });
 }
@@ -73,9 +78,9 @@ void add_sm90(Op op, Type type, Description<BoundaryCall>& description) {
     roomy.same_code_as = compact.name;
     description.add(std::move(roomy), ReadsTerms{sm90::launch_decode});
     description.add(std::move(compact), ReadsTerms{sm90::launch_decode});
-    description.add(sm90_solo(type), std::bind_front(sm90::launch_boundary, sm90::solo_plan, 3));
   }
   const char* source = op == Op::kPostPre ? "mix" : op == Op::kExpandPre ? "expand" : "residual";
+  description.add(sm90_solo(type, source), std::bind_front(sm90::launch_boundary, sm90::solo_plan, 3));
   const KernelSpec usual = sm90_boundary(type, source, "s3");
   description.add(usual, std::bind_front(sm90::launch_boundary, sm90::plan, 3));
   for (const int stages : {4, 2}) {

@@ -29,6 +29,7 @@ void expect_to_fit(int tokens, int hidden, int norm_bytes, const Room& room) {
   ASSERT_TRUE(made.stages >= 1 && made.stages <= room.stages);
   ASSERT_TRUE(made.cached_slices >= 1 && made.cached_slices <= made.slices);
   ASSERT_TRUE(made.stages_fn == 0 || cache >= kWeightBytes);
+  ASSERT_TRUE(made.one_pass == 0 || made.cached_columns == hidden);
   ASSERT_GT(made.lead, 0);
 }
 

@@ -11,10 +11,12 @@ namespace sennit::mhc::sm90 {
   }
 
 SENNIT_BOUNDARY(mhc_sm90_mix_s3, Source::kMix)
-#if __CUDA_ARCH__ < 1200  // sm_120 has no room for it
-SENNIT_BOUNDARY(mhc_sm90_mix_solo, Source::kMix, /*kSolo=*/true)
-#endif
 SENNIT_BOUNDARY(mhc_sm90_residual_s3, Source::kResidual)
 SENNIT_BOUNDARY(mhc_sm90_expand_s3, Source::kExpand)
+#if __CUDA_ARCH__ < 1200  // sm_120 has no room for these
+SENNIT_BOUNDARY(mhc_sm90_mix_solo, Source::kMix, /*kSolo=*/true)
+SENNIT_BOUNDARY(mhc_sm90_residual_solo, Source::kResidual, /*kSolo=*/true)
+SENNIT_BOUNDARY(mhc_sm90_expand_solo, Source::kExpand, /*kSolo=*/true)
+#endif
 
 }  // namespace sennit::mhc::sm90

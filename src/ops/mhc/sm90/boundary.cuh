@@ -34,10 +34,9 @@
 namespace sennit::mhc::sm90 {
 
 // Four warpgroups start with 128 registers a thread, and share them out anew. These shares spill nowhere.
-template <bool kSolo>
-constexpr int kConsumerRegisters = kSolo && __CUDA_ARCH__ >= 1000 ? 160 : 168;
-template <bool kSolo>
-constexpr int kOtherRegisters = 2 * 128 - kConsumerRegisters<kSolo>;
+template <Source kSource, bool kSolo>
+constexpr int kConsumerRegisters =
+    kSolo && (__CUDA_ARCH__ >= 1000 || (kIsFp16 && kSource == Source::kMix)) ? 160 : 168;
 
 // While the previous kernel drains, pulls into L2 what the first tiles will read. Loading it would be
 // wrong: that kernel may be the one that writes it. The first blocks' epilogue warps do it.
@@ -80,16 +79,16 @@ SENNIT_DEVICE void boundary(const Arguments& a, Input input = {}) {
   init<kSolo>(a.plan, shared);
 
   if (warp < kFirstEpilogueWarp) {
-    gpu::grow_registers<kConsumerRegisters<kSolo>>();
+    gpu::grow_registers<kConsumerRegisters<kSource, kSolo>>();
     input.before_consuming();
     consume<kSource>(a, shared, input);
     return input.after_consuming();
   }
-  gpu::shrink_registers<kOtherRegisters<kSolo>>();
+  gpu::shrink_registers<2 * 128 - kConsumerRegisters<kSource, kSolo>>();
   if (warp < kProducerWarp && Input::kWarmsL2) warm_l2<kSource>(a, warp - kFirstEpilogueWarp);
   gpu::pdl_wait();
   if (kSolo && warp != kProducerWarp) {
-    SoloWarp(a, shared, warp > kProducerWarp ? 0 : 1 + warp - kFirstEpilogueWarp).run();
+    SoloWarp<kSource>(a, shared, warp > kProducerWarp ? 0 : 1 + warp - kFirstEpilogueWarp).run();
   } else if (warp < kProducerWarp) {
     input.before_tokens();
     // The first two may get one more slice, so they are those that share a warp scheduler with no other.

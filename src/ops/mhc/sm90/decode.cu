@@ -23,6 +23,7 @@ SENNIT_DEVICE void project_band(const Arguments& a, Shared& shared) {
   const uint32_t tile = blockIdx.x / kBands / a.plan.slices;
   const OwnX own{min(tile * kTileTokens + own_row(), p.tokens - 1),
                  static_cast<uint32_t>(clamped_column(p, slice))};
+  const Words* own_weights = gpu::settled(Weights<1>::first_of(p, slice, band));  // ahead of the wait
   const bool leads = blockIdx.x == 0;
   const bool sends = threadIdx.x < kLanes;
   // Until the previous kernel has ended, it may still be writing fn. Prefetching by lines would hold up the
@@ -36,7 +37,7 @@ SENNIT_DEVICE void project_band(const Arguments& a, Shared& shared) {
 
   Epoch epoch(a, leads, sends);
   Words* scratch = reinterpret_cast<Words*>(shared.stages());
-  Weights<1>::request(scratch, p, slice, band);
+  Weights<1>::request(scratch, p, own_weights);
   Words inputs[kStreams + 1];
   Quad mixes[kStreams + 1];
   SENNIT_UNROLL

@@ -1,6 +1,7 @@
 // The tuned boundary's epilogue warps, which take one token at a time together, a part of its row each.
 #pragma once
 
+#include "ops/mhc/sm90/input.cuh"
 #include "ops/mhc/sm90/row.cuh"
 #include "ops/mhc/sm90/scheduler.cuh"
 
@@ -30,25 +31,29 @@ class Epilogue {
     // In place, R is held back until the token's weights have come, which shows that every work unit has
     // read the old residual.
     const bool held = kSource == Source::kMix && p_.is_in_place();
+    const bool one_pass =
+        kSource != Source::kResidual && gpu::kSame<Input, ReadyInput> && plan_.one_pass != 0;
     const auto await_weights = [&] { weights_ready(shared_).sync(); };
     for (uint32_t turn = 0; queue.oldest < p_.tokens; ++turn) {
       const uint32_t slot = turn & (plan_.slots - 1);
       const Row row(a_, shared_, slot, queue.oldest);
       token_pipeline(shared_).wait({slot, turn >> (plan_.slots - 1) & 1U});
-      if constexpr (kSource != Source::kResidual)
-        row.template write_rows<kEpilogueWarps>(warp_, shared_.mixes[slot], input, held, await_weights);
+      const typename Row::Mixes mixes(shared_.mixes[slot]);
+      if (kSource != Source::kResidual && !one_pass) row.write_rows(warp_, mixes, input, held, await_weights);
       if (turn == 0 && plan_.slots == 2) start_loading(queue.newest, 1, false);
 
       auto copy = input.copy_of_y(queue.oldest);
-      if (!held) await_weights();
+      if (!held || one_pass) await_weights();
       const Quad weights = *reinterpret_cast<const Quad*>(shared_.mailbox.weights);
-      const float squares = row.collapse(warp_, weights, held);
+      const float own_squares =
+          one_pass ? row.write_and_collapse(warp_, mixes, weights) : row.collapse(warp_, weights, held);
+      if (queue.draws(a_)) gpu::fence_for_tma();  // which fills the slot next. From here on it is only read.
+      const float squares = gpu::lanes_sum(own_squares);
       if (gpu::lane() == 0) shared_.mailbox.warp_squares[warp_] = squares;
       row.template write_y<kEpilogueWarps>(warp_, weights, copy, [&] { return all_squares(); });
       copy.finish();
 
       if (queue.ends(a_)) return;
-      if (queue.draws(a_)) gpu::fence_for_tma();  // which fills the slot next
       token_ready(shared_).sync();
       queue.advance(plan_, shared_.mailbox.next_token[turn % 2]);
       start_loading(queue.newest, slot, false);

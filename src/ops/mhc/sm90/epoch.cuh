@@ -23,15 +23,15 @@ class Epoch {
       arrivals_ = gpu::fetch_add(arrivals, leader ? State::kEpochLength - others : 1);
   }
 
-  SENNIT_DEVICE void learn() { adopt(gpu::from_lane(found_tag(), 0)); }
-
-  // In lane 0 of a warp that has arrived, for one that has not to adopt. It differs between States too, since
-  // a launch that timed out can leave packets behind. A State's address is even, so it has the epoch's
-  // parity.
-  [[nodiscard]] SENNIT_DEVICE uint64_t found_tag() const {
+  // The tag differs between States too, since a launch that timed out can leave packets behind. A State's
+  // address is even, so the tag has the epoch's parity. The shuffle comes first, or the compiler would move
+  // the division up to the atomic, and stall there.
+  SENNIT_DEVICE void learn() {
     constexpr uint64_t kScatter = 0x9E3779B97F4A7C15;
-    return bits_as<uint64_t>(a_.state) * kScatter + arrivals_ / State::kEpochLength;
+    tag_ = bits_as<uint64_t>(a_.state) * kScatter + gpu::from_lane(arrivals_, 0) / State::kEpochLength;
   }
+
+  // For a warp that has not arrived.
   SENNIT_DEVICE void adopt(uint64_t tag) { tag_ = tag; }
 
   [[nodiscard]] SENNIT_DEVICE uint64_t tag() const { return tag_; }

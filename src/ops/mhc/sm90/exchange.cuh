@@ -6,6 +6,7 @@
 // and so do those of a row that is too short for them.
 #pragma once
 
+#include "gpu/memory.cuh"
 #include "gpu/numbers.cuh"
 #include "gpu/wait.cuh"
 #include "ops/mhc/sm90/params.h"
@@ -142,21 +143,27 @@ class Receiver {
 
  private:
   static constexpr uint32_t kEagerTokens = 2;  // for each block
+  static constexpr int kQuickRetries = 16;     // for each that the bounded wait counts
 
   // Of the slices that are left, which are more than kSure, takes up to kSlices: all or none. Returns kSlices
   // or 0.
   template <int kSure, int kSlices>
   SENNIT_DEVICE int try_to_add(const Packet* packets, int left, float2& sums) const {
-    const Packet* own = packets + min(gpu::lane(), 2 * kPackets - 1);
+    const Packet* own = gpu::settled(packets + min(gpu::lane(), 2 * kPackets - 1));
     const int own_left = left - (gpu::lane() >= kPackets);
     Packet seen[kSlices / 2];
-    SENNIT_UNROLL
-    for (int i = 0; i < kSlices / 2; ++i)
-      seen[i] = 2 * i < kSure || 2 * i < own_left ? gpu::load_whole(own[i * 2 * kPackets]) : Packet{{}, tag_};
-    uint64_t differences = 0;
-    SENNIT_UNROLL
-    for (const Packet& packet : seen) differences |= packet.tag ^ tag_;
-    if (gpu::lanes_any(differences != 0)) return 0;
+    SENNIT_NO_UNROLL
+    for (int tries = 0;; ++tries) {
+      SENNIT_UNROLL
+      for (int i = 0; i < kSlices / 2; ++i)
+        seen[i] =
+            2 * i < kSure || 2 * i < own_left ? gpu::load_whole(own[i * 2 * kPackets]) : Packet{{}, tag_};
+      uint64_t differences = 0;
+      SENNIT_UNROLL
+      for (const Packet& packet : seen) differences |= packet.tag ^ tag_;
+      if (!gpu::lanes_any(differences != 0)) break;
+      if (tries == kQuickRetries) return 0;
+    }
     SENNIT_UNROLL
     for (const Packet& packet : seen) sums = {sums.x + packet.sums.x, sums.y + packet.sums.y};
     return kSlices;

@@ -114,6 +114,7 @@ struct Plan {
   int32_t cached_columns;
   int32_t lead;         // how many tokens a work unit may run ahead of its block's newest
   int32_t stages_fn;    // whether the first work unit's weights pass through the slots
+  int32_t one_pass;     // whether the epilogue awaits the weights first, and then makes R and u together
   int32_t loads_early;  // whether a solo warp loads a token before its sums have come
   int32_t desks;        // where the solo warps' lie, in bytes
 };

@@ -15,6 +15,19 @@ static_assert(2 * kMaxBlocks <= State::kEpochLength);
 // Inputs that may wait in L2 for the epilogue. On an H100, a third more begin to be read from DRAM twice.
 constexpr int kLeadBytes = 10 << 20;
 
+// One pass spares the epilogue a fifth of its instructions, but a token cannot start before its sums have
+// come. So it wants a queue of tokens. Longer rows than these leave room for two stages, and the consumers
+// set the pace.
+constexpr int kLeastOnePassTokens = 3;  // for each block
+constexpr int kMostOnePassSlices = 20;
+
+// Of the rows that solo warps have in hand, over all blocks.
+constexpr int kMostSoloBytes = 14 << 20;
+
+// With longer rows and more inputs than these, a token that waits for its sums may find its own gone from L2.
+constexpr int kMostLateSlices = 4;
+constexpr int64_t kMostLateBytes = 40 << 20;
+
 constexpr int kDecodeSliceBytes = kSlotBytes + 2 * kRowBytes;  // with the norm's weight in fp32
 static_assert(sizeof(Shared) + kMaxDecodeHidden / kSliceWidth * kDecodeSliceBytes <= kMaxSharedBytes);
 
@@ -66,6 +79,8 @@ Plan plan(const Params& p, const Room& room) {
   const int for_tokens = room.shared_bytes - static_cast<int>(sizeof(Shared)) - kLeastStages * kStageBytes;
   made.slots = p.tokens > made.blocks && made.slices * (2 * kSlotBytes + norm_bytes) <= for_tokens ? 2 : 1;
   made.cached_slices = std::min(made.slices, for_tokens / (made.slots * kSlotBytes + norm_bytes));
+  made.one_pass = static_cast<int32_t>(made.slots == 2 && made.slices <= kMostOnePassSlices &&
+                                       p.tokens > kLeastOnePassTokens * made.blocks);
   return completed(made, p, room, 0);
 }
 
@@ -75,10 +90,12 @@ Plan solo_plan(const Params& p, const Room& room) {
   const int for_tokens = room.shared_bytes - static_cast<int>(sizeof(Shared)) - kLeastStages * kStageBytes -
                          made.slices * norm_bytes_of(p);
   made.slots = std::min({kSoloWarps, ceil_div(p.tokens, made.blocks),
+                         std::max(kMostSoloBytes / (made.blocks * token_bytes), 1),
                          for_tokens / (token_bytes + static_cast<int>(sizeof(Desk)))});
   made.cached_slices = made.slices;
-  // It spares a lone token a trip to L2, and makes a large batch 2% slower.
-  made.loads_early = static_cast<int32_t>(p.tokens <= made.blocks * made.slots);
+  // It also spares a lone token a trip to L2. Other batches take 2% longer with it.
+  const bool outgrows_l2 = made.slices > kMostLateSlices && int64_t{p.tokens} * token_bytes > kMostLateBytes;
+  made.loads_early = static_cast<int32_t>(outgrows_l2 || p.tokens <= made.blocks * made.slots);
   return completed(made, p, room, made.slots);
 }
 

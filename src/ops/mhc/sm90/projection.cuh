@@ -43,7 +43,7 @@ struct Weights {
       load(p, slice);
     } else {
       await();
-      request(scratch, p, slice, 0);
+      request(scratch, p, first_of(p, slice, 0));
       collect(scratch);
     }
     split();
@@ -57,16 +57,21 @@ struct Weights {
 
   // A warp copies its own columns, a row of fn at a time: that is H Words on. Odd rows swap neighbours,
   // against bank conflicts.
-  SENNIT_DEVICE static void request(Words* scratch, const Params& p, int slice, int first_band) {
+  SENNIT_DEVICE static void request(Words* scratch, const Params& p, const Words* from) {
     const uint32_t lane = gpu::lane();
     scratch += warp() * kRows * gpu::kLanes;
-    const Words* from = find(p, first_band * kBandRows, lane / 8, warps_column(p, slice)) + lane % 8;
     SENNIT_UNROLL
     for (int output = 0; output < kRows; ++output) {
       gpu::copy_async(&scratch[output * gpu::kLanes + (lane ^ output % 2)], from);
       if (output + 1 < kStreams || p.outputs == kOutputs) from += static_cast<uint32_t>(p.hidden);
     }
     gpu::commit_copies();
+  }
+
+  // What this lane requests first.
+  SENNIT_DEVICE static const Words* first_of(const Params& p, int slice, int first_band) {
+    const uint32_t lane = gpu::lane();
+    return find(p, first_band * kBandRows, lane / 8, warps_column(p, slice)) + lane % 8;
   }
 
   SENNIT_DEVICE static const Words* find(const Params& p, uint32_t output, uint32_t stream, uint32_t column) {

@@ -14,6 +14,19 @@ using SlotMixes = float[kStreams + 1][kStreams];
 template <Source kSource, bool kFits>
 class TokenRow {
  public:
+  // A slot's, in registers.
+  struct Mixes {
+    Quad rows[kStreams + 1];
+
+    SENNIT_DEVICE explicit Mixes(const SlotMixes& cached) {
+      SENNIT_UNROLL
+      for (int row = 0; row <= kStreams && kSource == Source::kMix; ++row)
+        rows[row] = *reinterpret_cast<const Quad*>(cached[row]);
+    }
+
+    SENNIT_DEVICE Quad operator()(int row) const { return rows[row]; }
+  };
+
   SENNIT_DEVICE TokenRow(const Arguments& a, Shared& shared, uint32_t slot, uint32_t token)
       : p_(a.call),
         plan_(a.plan),
@@ -41,25 +54,19 @@ class TokenRow {
 
   // Step 1. R goes to the new residual, and replaces its inputs in the slot. If it is `held`, nothing is
   // stored before release() has returned, and `collapse` stores what the slot has.
-  template <int kParts, class Input, class Release>
-  SENNIT_DEVICE void write_rows(int part, const SlotMixes& slot_mixes, Input& input, bool held,
+  template <class Input, class Release>
+  SENNIT_DEVICE void write_rows(int part, const Mixes& mixes, Input& input, bool held,
                                 Release release) const {
-    constexpr uint32_t kStep = kParts * kSliceWidth;
-    Quad mixes[kStreams + 1];
-    SENNIT_UNROLL
-    for (int row = 0; row <= kStreams && kSource == Source::kMix; ++row)
-      mixes[row] = *reinterpret_cast<const Quad*>(slot_mixes[row]);
-    Element* to = static_cast<Element*>(p_.new_residual) + first_of_rows();
+    Element* to = new_rows();
     Words rows[kStreams];
     uint32_t column = first_column(part);
     const auto make = [&](auto load) {
       const Words x = input.complete({token_, column}, load(kStreams));
-      input.request({token_, column + kStep});
-      make_rows<kSource>([&](int row) { return row == kStreams ? x : load(row); },
-                         [&](int row) { return mixes[row]; }, rows);
+      input.request({token_, column + kPartStep});
+      make_rows<kSource>([&](int row) { return row == kStreams ? x : load(row); }, mixes, rows);
     };
     SENNIT_NO_UNROLL
-    for (; column < plan_.cached_columns; column += kStep) {
+    for (; column < plan_.cached_columns; column += kPartStep) {
       make([&](int row) { return cached(column, row); });
       if (!held) store_rows(to + column, rows);
       SENNIT_UNROLL
@@ -67,35 +74,41 @@ class TokenRow {
     }
     if (held) release();
     SENNIT_NO_UNROLL
-    for (; is_uncached(column); column += kStep) {
+    for (; is_uncached(column); column += kPartStep) {
       make([&](int row) { return gpu::load_l2(input_row(p_, token_, row) + column, gpu::evict_normal()); });
       store_rows(to + column, rows);
     }
   }
 
-  // Caches u, and returns the part's share of its squares. The parts fix the order of that sum.
+  // Caches u, and returns this lane's share of the part's squares. The parts fix the order of that sum.
   SENNIT_DEVICE float collapse(int part, const Quad& weights, bool held) const {
-    constexpr uint32_t kStep = kEpilogueWarps * kSliceWidth;
-    float squares[2] = {};
-    const auto add_squares = [&](const Words& u) {
-      SENNIT_UNROLL
-      for (int i = 0; i < kVector; ++i) squares[i % 2] = fmaf(element(u, i), element(u, i), squares[i % 2]);
-    };
+    Squares squares;
     uint32_t column = first_column(part);
-    Element* to = static_cast<Element*>(p_.new_residual) + first_of_rows();
     SENNIT_NO_UNROLL
-    for (; column < plan_.cached_columns; column += kStep) {
+    for (; column < plan_.cached_columns; column += kPartStep) {
       Words rows[kStreams];
       SENNIT_UNROLL
       for (int j = 0; j < kStreams; ++j) rows[j] = cached(column, j);
-      if (held) store_rows(to + column, rows);
-      const Words u = weigh(weights, [&](int j) { return rows[j]; });
-      cached(column, kStreams) = u;
-      add_squares(u);
+      if (held) store_rows(new_rows() + column, rows);
+      squares.add(cache_u(column, weights, rows));
     }
     SENNIT_NO_UNROLL
-    for (; is_uncached(column); column += kStep) add_squares(collapse_uncached(column, weights));
-    return gpu::lanes_sum(squares[0] + squares[1]);
+    for (; is_uncached(column); column += kPartStep) squares.add(collapse_uncached(column, weights));
+    return squares.sum();
+  }
+
+  // write_rows and then collapse, in one pass, for a row that fits and an x that is ready.
+  SENNIT_DEVICE float write_and_collapse(int part, const Mixes& mixes, const Quad& weights) const {
+    Squares squares;
+    Element* to = new_rows();
+    SENNIT_NO_UNROLL
+    for (uint32_t column = first_column(part); column < plan_.cached_columns; column += kPartStep) {
+      Words rows[kStreams];
+      make_rows<kSource>([&](int row) { return cached(column, row); }, mixes, rows);
+      if (kSource != Source::kResidual) store_rows(to + column, rows);
+      squares.add(cache_u(column, weights, rows));
+    }
+    return squares.sum();
   }
 
   // all_squares() gives those of the whole of u, and may wait for them.
@@ -114,6 +127,19 @@ class TokenRow {
   }
 
  private:
+  static constexpr uint32_t kPartStep = kEpilogueWarps * kSliceWidth;
+
+  struct Squares {
+    float chains[2] = {};
+
+    SENNIT_DEVICE void add(const Words& u) {
+      SENNIT_UNROLL
+      for (int i = 0; i < kVector; ++i) chains[i % 2] = fmaf(element(u, i), element(u, i), chains[i % 2]);
+    }
+
+    SENNIT_DEVICE float sum() const { return chains[0] + chains[1]; }
+  };
+
   SENNIT_DEVICE static uint32_t first_column(int part) { return part * kSliceWidth + gpu::lane() * kVector; }
   SENNIT_DEVICE uint32_t pitch() const { return plan_.cached_slices * gpu::kLanes; }
   SENNIT_DEVICE Words* start_of(uint32_t slot) const { return slots_ + slot * (kStreams + 1) * pitch(); }
@@ -134,6 +160,8 @@ class TokenRow {
     return uint64_t{token_} * static_cast<uint32_t>(kStreams * p_.hidden);
   }
 
+  SENNIT_DEVICE Element* new_rows() const { return static_cast<Element*>(p_.new_residual) + first_of_rows(); }
+
   SENNIT_DEVICE void store_rows(Element* to, const Words (&rows)[kStreams]) const {
     SENNIT_UNROLL
     for (int j = 0; j < kStreams; ++j) gpu::store(to + static_cast<uint32_t>(j * p_.hidden), rows[j]);
@@ -149,6 +177,12 @@ class TokenRow {
       for (int i = 0; i < kVector; ++i) u[i] = fmaf(weights[j], element(stream, i), j == 0 ? 0 : u[i]);
     }
     return pack(u);
+  }
+
+  SENNIT_DEVICE Words cache_u(uint32_t column, const Quad& weights, const Words (&rows)[kStreams]) const {
+    const Words u = weigh(weights, [&](int j) { return rows[j]; });
+    cached(column, kStreams) = u;
+    return u;
   }
 
   SENNIT_DEVICE Words collapse_uncached(uint32_t column, const Quad& weights) const {

@@ -31,9 +31,9 @@ class CombMixes {
       SENNIT_UNROLL
       for (int i = 0; i < kStreams * kStreams; ++i)
         m[i / kStreams][i % kStreams] = backlog_.shares[i][gpu::lane()];
-      sinkhorn(m, p_.sinkhorn_eps, p_.sinkhorn_iters);
       float4* to =
           reinterpret_cast<float4*>(p_.new_comb_mix) + int64_t{backlog_.tokens[gpu::lane()]} * kStreams;
+      sinkhorn(m, p_.sinkhorn_eps, p_.sinkhorn_iters);
       SENNIT_UNROLL
       for (int i = 0; i < kStreams; ++i) to[i] = {m[i][0], m[i][1], m[i][2], m[i][3]};
     }

@@ -11,6 +11,7 @@
 
 namespace sennit::mhc::sm90 {
 
+template <Source kSource>
 class SoloWarp {
  public:
   SENNIT_DEVICE SoloWarp(const Arguments& a, Shared& shared, uint32_t slot)
@@ -49,12 +50,13 @@ class SoloWarp {
   }
 
  private:
-  using Row = TokenRow<Source::kMix, /*kFits=*/true>;
+  using Row = TokenRow<kSource, /*kFits=*/true>;
 
   // One warp reads it, so that the launch has no more arrivals than the team's.
   SENNIT_DEVICE void share_epoch() const {
-    const Epoch epoch(a_, false, slot_ == 0);
-    if (slot_ == 0 && gpu::lane() == 0) shared_.mailbox.tag = epoch.found_tag();
+    Epoch epoch(a_, false, slot_ == 0);
+    epoch.learn();
+    if (slot_ == 0 && gpu::lane() == 0) shared_.mailbox.tag = epoch.tag();
     weights_ready(shared_).sync();
   }
 
@@ -74,7 +76,7 @@ class SoloWarp {
   SENNIT_DEVICE float mix(uint32_t token, const OwnMix& own, Receiver& receiver,
                           CombMixes& comb_mixes) const {
     const float given = own.given_weight(token);
-    const float sum = receiver.receive<kMaxSoloHidden / kSliceWidth>(token);
+    const float sum = receiver.template receive<kMaxSoloHidden / kSliceWidth>(token);
     const Gate gate = own.gate(sum, receiver.timed_out());
     own.store(token, gate, comb_mixes);
     return own.weight(gate, given, receiver.timed_out());
@@ -82,19 +84,18 @@ class SoloWarp {
 
   // The sums have come, so every work unit has read the old residual, and R may replace it at once.
   SENNIT_DEVICE void finish(const Row& row, float weight) const {
-    ReadyInput input;
-    row.write_rows<1>(0, desk_.mixes, input, /*held=*/false, [] {});
+    const typename Row::Mixes mixes(desk_.mixes);
     const Quad weights{gpu::from_lane(weight, 0), gpu::from_lane(weight, 1), gpu::from_lane(weight, 2),
                        gpu::from_lane(weight, 3)};
     float squares = 0;
     SENNIT_NO_UNROLL
     for (int part = 0; part < min(a_.plan.slices, kEpilogueWarps); ++part)
-      squares += row.collapse(part, weights, /*held=*/false);
+      squares += gpu::lanes_sum(row.write_and_collapse(part, mixes, weights));
     gpu::barrier_wait(shared_.barriers.norm_weight_loaded, 0);
     NoCopy copy;
     SENNIT_NO_UNROLL
     for (int part = 0; part < kLeastPartsOfY; ++part)
-      row.write_y<kLeastPartsOfY>(part, weights, copy, [&] { return squares; });
+      row.template write_y<kLeastPartsOfY>(part, weights, copy, [&] { return squares; });
   }
 
   const Arguments& a_;

@@ -14,7 +14,6 @@ class Epoch {
 
   SENNIT_DEVICE void learn() {}
   SENNIT_DEVICE void adopt(uint64_t /*tag*/) {}
-  [[nodiscard]] SENNIT_DEVICE uint64_t found_tag() const { return tag(); }
   [[nodiscard]] SENNIT_DEVICE uint64_t tag() const { return 0x9E3779B97F4A7C15; }
   [[nodiscard]] SENNIT_DEVICE bool claim(uint32_t /*unit*/) const { return true; }
   [[nodiscard]] SENNIT_DEVICE uint32_t find_unclaimed() const { return a_.work_units(); }
