@@ -98,7 +98,7 @@ def test_solo_warps_give_the_teams_bits_from_any_source(hidden, op, dtype):
 
 @each_half
 @pytest.mark.parametrize("op", ["post_pre", "expand_pre"])
-@pytest.mark.parametrize("hidden", [2560, 2880, 5120])
+@pytest.mark.parametrize("hidden", [2048, 2560, 2880, 5120])
 def test_one_pass_over_a_row_gives_the_bits_of_two(hidden, op, dtype):
     case = make_case("cuda", 1301, hidden, dtype=dtype)
     assert_same_bits(case.run(op).rows(slice(200)), case.rows(slice(200)).run(op))
