@@ -119,9 +119,10 @@ def fusable(inputs: Inputs) -> Boundary:
     return Boundary(residual, pre, post, comb, y.to(flat.dtype))
 
 
-def exact(inputs: Inputs) -> Boundary:
-    """The same in float64, with no rounding."""
+def exact(inputs: Inputs, dtype: torch.dtype) -> Boundary:
+    """The same in float64. The new residual alone is rounded, to `dtype`, and gradients pass through that."""
     residual = _post(inputs, torch.float64)
+    residual = residual + (residual.to(dtype) - residual).detach()
     return Boundary(residual, *_pre(inputs, residual))
 
 

@@ -1,5 +1,6 @@
 """The training benchmark's problem: the gradients that reach a boundary, and those that should leave it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ def through(forward: Callable[[Inputs], Boundary]) -> Callable[[Step], Gradients
 
 
 def exact_gradients(step: Step) -> Gradients:
-    """By float64 autograd, with no rounding."""
+    """By float64 autograd, at the residual as it is stored: `scale`'s three sums can cancel to its rounding."""
+    both_passes = through(functools.partial(mhc_problem.exact, dtype=step.inputs.x.dtype))
     parts: list[Gradients] = []
     for start in range(0, len(step.inputs.x), _EXACT_TOKENS):
         rows = slice(start, start + _EXACT_TOKENS)
@@ -64,7 +66,7 @@ def exact_gradients(step: Step) -> Gradients:
             name: (t if name in _WEIGHTS else t[rows]).double() for name, t in _tensors(step.inputs).items()
         }
         upstream = [None if gradient is None else gradient[rows].double() for gradient in step.upstream]
-        found = through(mhc_problem.exact)(Step(step.inputs._replace(**inputs), upstream))
+        found = both_passes(Step(step.inputs._replace(**inputs), upstream))
         parts.append({name: gradient.float() for name, gradient in found.items()})
     pieces = {name: [part[name] for part in parts] for name in parts[0]}
     return {name: torch.stack(p).sum(0) if name in _WEIGHTS else torch.cat(p) for name, p in pieces.items()}
