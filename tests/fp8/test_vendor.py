@@ -203,10 +203,10 @@ def test_the_command_names_the_library_and_what_it_needs(capsys):
     ("recipe", "card", "n", "least"),
     [
         ("tensor", "sm_89", 16, 1),
-        ("row", BLACKWELL, 80, 17),
-        ("row", BLACKWELL, 64, 33),
-        ("32x32", BLACKWELL, 80, 17),
-        ("32x32", BLACKWELL, 64, 33),
+        ("row", BLACKWELL, 3072, 33),
+        ("row", BLACKWELL, 3088, 17),
+        ("32x32", BLACKWELL, 6144, 17),
+        ("32x32", BLACKWELL, 6160, 1),
     ],
 )
 def test_few_rows_stay_with_the_portable_kernel_unless_the_vendor_is_forced(vendor, recipe, card, n, least):

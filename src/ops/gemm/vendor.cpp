@@ -7,12 +7,13 @@
 namespace sennit::gemm {
 namespace {
 
-// Up to here the portable kernel's small tile streams the weights once. The vendors' kernels for row scales
-// have tiles of 64 rows, and too few of them to fill a card.
-constexpr int32_t kOneSmallTile = 16;
-// Up to here it reads them twice, the second time from L2. That costs less than the launch that adds a bias,
-// and less than the vendors' idle SMs where a weight is narrow and deep.
-constexpr int32_t kTwoSmallTiles = 32;
+// The portable kernel's small tile is 16 by 16. Up to two for each column, it costs less than the launch that
+// adds a bias.
+constexpr int32_t kSmallSide = 16;
+constexpr int32_t kTwoSmallTiles = 2 * kSmallSide;
+// The vendors' kernels for row and block scales have large tiles, so a small result leaves SMs idle. On an
+// H100 the portable kernel is ahead up to so many of its own.
+constexpr int32_t kMostSmallTiles = 384;
 // With a shorter K, two more passes over the result in fp32 cost what the vendor's product gains.
 constexpr int32_t kLeastKForBiasApart = 1024;
 constexpr int32_t kNMultiple = 16;
@@ -34,37 +35,37 @@ constexpr auto kRules = std::to_array<VendorRule>({
      .library = "cuBLASLt",
      .least_cuda = kCuda12_9,
      .e5m2 = E5m2::kA,
-     .least_m = kOneSmallTile + 1},
+     .has_large_tiles = true},
     {.recipe = SENNIT_FP8_VENDOR_ROW,
      .families = {"sm_89", "sm_90", "sm_100", "sm_120"},
      .library = "CUTLASS",
      .e5m2 = E5m2::kA,
      .is_narrow = true,
-     .least_m = kOneSmallTile + 1},
+     .has_large_tiles = true},
     {.recipe = SENNIT_FP8_VENDOR_ROW,
      .families = {"gfx942", "gfx950"},
      .library = "hipBLASLt",
      .is_narrow = true,
-     .least_m = kOneSmallTile + 1},
+     .has_large_tiles = true},
     {.recipe = SENNIT_FP8_VENDOR_128X128,
      .families = {"sm_90"},
      .library = "cuBLASLt",
      .least_cuda = kCuda12_9,
      .m_multiple = 4,
      .k_multiple = 4 * kScaleBlock,
-     .least_m = kOneSmallTile + 1},
+     .has_large_tiles = true},
     {.recipe = SENNIT_FP8_VENDOR_1X128,
      .families = {"sm_90"},
      .library = "cuBLASLt",
      .least_cuda = kCuda12_9,
      .m_multiple = 4,
      .k_multiple = kScaleBlock,
-     .least_m = kOneSmallTile + 1},
+     .has_large_tiles = true},
     {.recipe = SENNIT_FP8_VENDOR_MXFP8,
      .families = {"sm_100", "sm_120"},
      .library = "cuBLASLt",
      .k_multiple = kScaleBlock,
-     .least_m = kOneSmallTile + 1},
+     .has_large_tiles = true},
 });
 
 struct VendorRecipe {
@@ -116,8 +117,8 @@ bool takes_result(const VendorRule& rule, const ProductParams& p) {
 
 bool is_worth_it(const VendorRule& rule, const ProductParams& p) {
   if (adds_bias_apart(p)) return p.m > kTwoSmallTiles && p.k >= kLeastKForBiasApart;
-  const bool is_narrow_and_deep = p.k / 2 >= p.n;
-  return p.m >= (rule.least_m > 1 && is_narrow_and_deep ? kTwoSmallTiles + 1 : rule.least_m);
+  const int64_t small_tiles = ceil_div<int64_t>(p.m, kSmallSide) * ceil_div<int64_t>(p.n, kSmallSide);
+  return !rule.has_large_tiles || p.m > kTwoSmallTiles || small_tiles > kMostSmallTiles;
 }
 
 // What no rule serves. Some of the vendors' kernels count elements in 32 bits.
