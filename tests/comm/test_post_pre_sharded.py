@@ -84,7 +84,7 @@ def test_every_kernel_with_every_cast(make_group, kernel, shifted):
 @pytest.mark.parametrize("hidden", [256, 768, 2560, 2880])
 @pytest.mark.parametrize("sizes", [[3, 14], [9, 0, 11, 1], [200, 300, 0, 250]], ids=str)
 def test_widths_of_a_few_slices(make_group, sizes, hidden):
-    group, shards = make_group("cuda", len(sizes)), make_shards("cuda", sizes, hidden)
+    group, shards = make_group("cuda", len(sizes), max_bytes=8 << 20), make_shards("cuda", sizes, hidden)
     for options in ({}, *CASTS):
         check(group, shards, **options)
 
