@@ -5,6 +5,7 @@ import torch
 
 from . import abi
 from .cases import DTYPES, OPS, TUNED, bits, each_tier, make_case
+from .gpu import copy_late
 from .gradients import assert_same_gradients, gradients, make_upstream
 from .test_workspace import GUARD, SUCCESS, bytes_on
 
@@ -57,6 +58,23 @@ def test_it_writes_its_gradients_and_its_workspace_and_nothing_else(device, op, 
     assert (torch.cat([memory[:GUARD], memory[-GUARD:]]) == state).all()
     for memory in call.memory.values():
         assert (torch.cat([memory[:GUARD], memory[-GUARD:]]) == 0xFF).all()
+
+
+@pytest.mark.gpu
+@each_tier
+@pytest.mark.parametrize("op", OPS)
+def test_an_input_written_by_the_kernel_just_before(op, hidden):
+    """The writer releases its dependents before it has written."""
+    call = Call(make_case("cuda", 44, hidden, shifted=True), op)
+    assert call.run() == SUCCESS
+    expected = {name: gradient.clone() for name, gradient in call.wanted.items()}
+    for target in (*call.forward.values(), *call.upstream.values()):
+        source = target.clone()
+        for spoilt in (target, call.workspace, *call.wanted.values()):
+            spoilt.zero_()
+        copy_late(target, source)
+        assert call.run() == SUCCESS
+        assert_same_gradients(call.wanted, expected)
 
 
 @pytest.mark.parametrize(("streams", "hidden"), [(1, 3), (4, 1000), (4, 7168), (4, 65536), (8, 4096)])
