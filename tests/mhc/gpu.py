@@ -230,7 +230,9 @@ def holding_sms(count, stream):
 
 def assert_few_sms_suffice(call, expected):
     """`call(out)` gives those bits on a small partition, and with all SMs but one held."""
-    out, ours = expected.blank(), torch.cuda.Stream()
+    out, ours, neighbour = expected.blank(), torch.cuda.Stream(), torch.cuda.Stream()
+    with holding_sms(1, neighbour):
+        pass  # so that nothing is loaded or pinned between our first calls and the one that counts
 
     def run_on(stream):
         with torch.cuda.stream(stream):
@@ -243,6 +245,6 @@ def assert_few_sms_suffice(call, expected):
         run_on(stream)
         assert_same_bits(out, expected)
     out.poison()
-    with holding_sms(sm_count("cuda") - 1, torch.cuda.Stream()):
+    with holding_sms(sm_count("cuda") - 1, neighbour):
         run_on(ours)
     assert_same_bits(out, expected)
