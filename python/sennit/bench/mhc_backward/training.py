@@ -57,7 +57,7 @@ def through(forward: Callable[[Inputs], Boundary]) -> Callable[[Step], Gradients
 
 
 def exact_gradients(step: Step) -> Gradients:
-    """By float64 autograd, at the residual as it is stored: `scale`'s three sums can cancel to its rounding."""
+    """By float64 autograd, at the rounded residual: the sums for `scale` can cancel to its rounding."""
     both_passes = through(functools.partial(mhc_problem.exact, dtype=step.inputs.x.dtype))
     parts: list[Gradients] = []
     for start in range(0, len(step.inputs.x), _EXACT_TOKENS):
