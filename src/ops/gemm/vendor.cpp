@@ -2,14 +2,15 @@
 
 #include "core/status.h"
 #include "core/tensor.h"
+#include "ops/gemm/portable/params.h"
 #include "ops/gemm/shapes.h"
 
 namespace sennit::gemm {
 namespace {
 
-// The portable kernel's small tile is 16 by 16. Up to two for each column, it costs less than the launch that
-// adds a bias.
-constexpr int32_t kSmallSide = 16;
+using portable::kSmallSide;
+
+// Up to here the portable kernel costs less than the launch that adds a bias.
 constexpr int32_t kTwoSmallTiles = 2 * kSmallSide;
 // The vendors' kernels for row and block scales have large tiles, so a small result leaves SMs idle. On an
 // H100 the portable kernel is ahead up to so many of its own.
@@ -34,38 +35,32 @@ constexpr auto kRules = std::to_array<VendorRule>({
      .families = {"sm_90"},
      .library = "cuBLASLt",
      .least_cuda = kCuda12_9,
-     .e5m2 = E5m2::kA,
-     .has_large_tiles = true},
+     .e5m2 = E5m2::kA},
     {.recipe = SENNIT_FP8_VENDOR_ROW,
      .families = {"sm_89", "sm_90", "sm_100", "sm_120"},
      .library = "CUTLASS",
      .e5m2 = E5m2::kA,
-     .is_narrow = true,
-     .has_large_tiles = true},
+     .is_narrow = true},
     {.recipe = SENNIT_FP8_VENDOR_ROW,
      .families = {"gfx942", "gfx950"},
      .library = "hipBLASLt",
-     .is_narrow = true,
-     .has_large_tiles = true},
+     .is_narrow = true},
     {.recipe = SENNIT_FP8_VENDOR_128X128,
      .families = {"sm_90"},
      .library = "cuBLASLt",
      .least_cuda = kCuda12_9,
      .m_multiple = 4,
-     .k_multiple = 4 * kScaleBlock,
-     .has_large_tiles = true},
+     .k_multiple = 4 * kScaleBlock},
     {.recipe = SENNIT_FP8_VENDOR_1X128,
      .families = {"sm_90"},
      .library = "cuBLASLt",
      .least_cuda = kCuda12_9,
      .m_multiple = 4,
-     .k_multiple = kScaleBlock,
-     .has_large_tiles = true},
+     .k_multiple = kScaleBlock},
     {.recipe = SENNIT_FP8_VENDOR_MXFP8,
      .families = {"sm_100", "sm_120"},
      .library = "cuBLASLt",
-     .k_multiple = kScaleBlock,
-     .has_large_tiles = true},
+     .k_multiple = kScaleBlock},
 });
 
 struct VendorRecipe {
@@ -118,7 +113,7 @@ bool takes_result(const VendorRule& rule, const ProductParams& p) {
 bool is_worth_it(const VendorRule& rule, const ProductParams& p) {
   if (adds_bias_apart(p)) return p.m > kTwoSmallTiles && p.k >= kLeastKForBiasApart;
   const int64_t small_tiles = ceil_div<int64_t>(p.m, kSmallSide) * ceil_div<int64_t>(p.n, kSmallSide);
-  return !rule.has_large_tiles || p.m > kTwoSmallTiles || small_tiles > kMostSmallTiles;
+  return rule.recipe == SENNIT_FP8_VENDOR_TENSOR || p.m > kTwoSmallTiles || small_tiles > kMostSmallTiles;
 }
 
 // What no rule serves. Some of the vendors' kernels count elements in 32 bits.

@@ -22,7 +22,6 @@ struct VendorRule {
   bool is_narrow = false;  // it gives only bf16, and ignores the operands' padding
   int32_t m_multiple = 1;
   int32_t k_multiple = 16;
-  bool has_large_tiles = false;  // so the portable kernel wins where the result is small
 
   [[nodiscard]] const pack::KernelSpec& as_kernel() const;  // which has only a name
   [[nodiscard]] std::string needs() const;                  // what a shape cannot show, in words
