@@ -15,9 +15,8 @@ static_assert(2 * kMaxBlocks <= State::kEpochLength);
 // Inputs that may wait in L2 for the epilogue. On an H100, a third more begin to be read from DRAM twice.
 constexpr int kLeadBytes = 10 << 20;
 
-// One pass spares the epilogue a fifth of its instructions, but a token cannot start before its sums have
-// come. So it wants a queue of tokens. Longer rows than these leave room for two stages, and the consumers
-// set the pace.
+// One pass spares the epilogue instructions, but a token cannot start before its sums have come. So it wants
+// a queue of tokens. Longer rows than these take 2% longer with it on an H100.
 constexpr int kLeastOnePassTokens = 3;  // for each block
 constexpr int kMostOnePassSlices = 20;
 
@@ -93,7 +92,7 @@ Plan solo_plan(const Params& p, const Room& room) {
                          std::max(kMostSoloBytes / (made.blocks * token_bytes), 1),
                          for_tokens / (token_bytes + static_cast<int>(sizeof(Desk)))});
   made.cached_slices = made.slices;
-  // It also spares a lone token a trip to L2. Other batches take 2% longer with it.
+  // Loading early also spares a lone token a trip to L2. Other batches take 2% longer with it.
   const bool outgrows_l2 = made.slices > kMostLateSlices && int64_t{p.tokens} * token_bytes > kMostLateBytes;
   made.loads_early = static_cast<int32_t>(outgrows_l2 || p.tokens <= made.blocks * made.slots);
   return completed(made, p, room, made.slots);
