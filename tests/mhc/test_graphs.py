@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from .cases import BOUNDARY_OPS, OPS, PORTABLE, TUNED, each_form, each_tier, make_case
+from .cases import BOUNDARY_OPS, OPS, PORTABLE, TUNED, each_form, each_half, each_tier, make_case
 from .checks import assert_accurate, assert_same_bits, differs
 from .gpu import capture, has_tuned_boundary, launches_of
 
@@ -24,20 +24,22 @@ def mismatches_in_replays(case, body, replays):
     return mismatches.item(), replayed
 
 
+@each_half
 @each_form
 @pytest.mark.parametrize("hidden", [4096, 7168])
 @pytest.mark.parametrize("tokens", [1, 64, 200, 1025, 4096])
-def test_500_replays_equal_eager_calls(tokens, hidden, shifted):
-    case = make_case("cuda", tokens, hidden, shifted=shifted)
+def test_500_replays_equal_eager_calls(tokens, hidden, shifted, dtype):
+    case = make_case("cuda", tokens, hidden, dtype=dtype, shifted=shifted)
     mismatches, last = mismatches_in_replays(case, case.run, 500)
     assert mismatches == 0
     assert_accurate(case, last)
 
 
+@each_half
 @each_tier
 @pytest.mark.parametrize("op", OPS)
-def test_every_op_replays(op, hidden):
-    case = make_case("cuda", 67, hidden)
+def test_every_op_replays(op, hidden, dtype):
+    case = make_case("cuda", 67, hidden, dtype=dtype)
     options = {"quant": "1x128"} if op in BOUNDARY_OPS else {}
     mismatches, last = mismatches_in_replays(case, lambda: case.run(op, **options), 20)
     assert mismatches == 0

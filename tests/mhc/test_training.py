@@ -16,6 +16,7 @@ from .cases import (
     WEIGHTS,
     Result,
     each_form,
+    each_half,
     each_tier,
     make_case,
 )
@@ -194,10 +195,11 @@ def test_opcheck_with_gradients(op):
 
 
 @pytest.mark.gpu
+@each_half
 @each_op
 @pytest.mark.parametrize(("tokens", "hidden"), [(1, 4096), (1025, 7168), (67, PORTABLE)])
-def test_replays_of_both_passes_equal_eager_calls(op, tokens, hidden):
-    case = make_case("cuda", tokens, hidden)
+def test_replays_of_both_passes_equal_eager_calls(op, tokens, hidden, dtype):
+    case = make_case("cuda", tokens, hidden, dtype=dtype)
     upstream = make_upstream(case, op)
     graph, replayed = capture(lambda: gradients(case, op, upstream))
     for _ in range(5):
