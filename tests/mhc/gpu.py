@@ -215,8 +215,9 @@ def holding_sms(count, stream):
     cu("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
     flags = torch.zeros(2 + count, dtype=torch.int32).pin_memory()
     released, expired, started = flags[0], flags[1], flags[2:]
+    relay = torch.zeros(1, dtype=torch.int32, device="cuda")
     torch.cuda.synchronize()
-    _launch(function, count, 1024, shared_bytes, stream, flags.data_ptr())
+    _launch(function, count, 1024, shared_bytes, stream, flags.data_ptr(), relay.data_ptr())
     try:
         deadline = time.monotonic() + 5
         while not started.all():
@@ -231,8 +232,6 @@ def holding_sms(count, stream):
 def assert_few_sms_suffice(call, expected):
     """`call(out)` gives those bits on a small partition, and with all SMs but one held."""
     out, ours, neighbour = expected.blank(), torch.cuda.Stream(), torch.cuda.Stream()
-    with holding_sms(1, neighbour):
-        pass  # so that nothing is loaded or pinned between our first calls and the one that counts
 
     def run_on(stream):
         with torch.cuda.stream(stream):

@@ -7,14 +7,17 @@ __device__ unsigned long long now_ns() {
 }
 
 // Launched with all of an SM's shared memory. `flags`, in host memory: released, expired, then
-// started for each block.
-extern "C" __global__ void hold_sm(volatile int* flags) {
+// started for each block. One block polls the host, and tells the rest through `relay`. If all did, their
+// reads would queue in L2, and could hold up another kernel's access to memory for seconds.
+extern "C" __global__ void hold_sm(volatile int* flags, volatile int* relay) {
   if (threadIdx.x == 0) {
     flags[2 + blockIdx.x] = 1;
     __threadfence_system();
+    const volatile int* released = blockIdx.x == 0 ? flags : relay;
     const unsigned long long deadline = now_ns() + 3000000000ULL;
-    while (flags[0] == 0 && now_ns() < deadline) __nanosleep(20000);
-    if (flags[0] == 0) flags[1] = 1;
+    while (*released == 0 && now_ns() < deadline) __nanosleep(20000);
+    if (*released == 0) flags[1] = 1;
+    *relay = 1;
   }
   __syncthreads();
 }
