@@ -9,28 +9,32 @@ namespace sennit::mhc::backward {
 // iterations is computed again from the start.
 inline constexpr int kKeptIterations = 20;
 
+// One for each row, or for each column.
 template <int kN>
-struct Divisors {
-  float rows[kKeptIterations][kN];
-  float columns[kKeptIterations][kN];
+struct alignas(16) Divisors {
+  float of[kN];
 };
 
 template <int kN>
-SENNIT_INLINE void softmax_rows(const float* logits, int n, float plus, float (&m)[kN][kN]) {
+struct KeptDivisors {
+  Divisors<kN> rows[kKeptIterations];
+  Divisors<kN> columns[kKeptIterations];
+};
+
+// Of n by n floats. Adding -0 costs nothing.
+template <int kN>
+SENNIT_INLINE void load_square(const float* from, int n, float absent, float (&m)[kN][kN],
+                               float plus = -0.0F) {
   SENNIT_UNROLL
-  for (int i = 0; i < kN; ++i) {
-    float largest = -__builtin_inff();
-    SENNIT_UNROLL
-    for (int j = 0; j < kN; ++j) {
-      m[i][j] = i < n && j < n ? logits[i * n + j] : -__builtin_inff();
-      largest = __builtin_fmaxf(largest, m[i][j]);
-    }
-    float sum = 0;
-    SENNIT_UNROLL
-    for (int j = 0; j < kN; ++j) sum += m[i][j] = __builtin_expf(m[i][j] - largest);
-    const float factor = reciprocal(sum);
-    SENNIT_UNROLL
-    for (int j = 0; j < kN; ++j) m[i][j] = i < n && j < n ? multiply_add(m[i][j], factor, plus) : 0;
+  for (int k = 0; k < kN * kN; ++k)
+    m[k / kN][k % kN] = k / kN < n && k % kN < n ? from[k / kN * n + k % kN] + plus : absent;
+}
+
+template <int kN>
+SENNIT_INLINE void store_square(const float (&m)[kN][kN], int n, float* to) {
+  SENNIT_UNROLL
+  for (int k = 0; k < kN * kN; ++k) {
+    if (k / kN < n && k % kN < n) to[k / kN * n + k % kN] = m[k / kN][k % kN];
   }
 }
 
@@ -40,14 +44,14 @@ SENNIT_INLINE float& along(float (&m)[kN][kN], int line, int k) {
   return kColumns ? m[k][line] : m[line][k];
 }
 
-template <bool kColumns, int kN>
-SENNIT_INLINE void divide(float (&m)[kN][kN], int n, float eps, float* divisors) {
+template <bool kColumns, int kN, int kRoom>
+SENNIT_INLINE void divide(float (&m)[kN][kN], const float (&eps)[kN], Divisors<kRoom>& kept) {
   SENNIT_UNROLL
   for (int line = 0; line < kN; ++line) {
-    float divisor = line < n ? eps : 1;
+    float divisor = eps[line];
     SENNIT_UNROLL
     for (int k = 0; k < kN; ++k) divisor += along<kColumns>(m, line, k);
-    divisors[line] = divisor;
+    kept.of[line] = divisor;
     const float factor = reciprocal(divisor);
     SENNIT_UNROLL
     for (int k = 0; k < kN; ++k) along<kColumns>(m, line, k) *= factor;
@@ -55,8 +59,8 @@ SENNIT_INLINE void divide(float (&m)[kN][kN], int n, float eps, float* divisors)
 }
 
 // Takes `m` and its gradient back to before `divide`.
-template <bool kColumns, int kN>
-SENNIT_INLINE void undo_divide(float (&m)[kN][kN], float (&gradient)[kN][kN], const float* divisors) {
+template <bool kColumns, int kN, int kRoom>
+SENNIT_INLINE void undo_divide(float (&m)[kN][kN], float (&gradient)[kN][kN], const Divisors<kRoom>& kept) {
   SENNIT_UNROLL
   for (int line = 0; line < kN; ++line) {
     float dot = 0;
@@ -64,54 +68,81 @@ SENNIT_INLINE void undo_divide(float (&m)[kN][kN], float (&gradient)[kN][kN], co
     for (int k = 0; k < kN; ++k) {
       dot = multiply_add(along<kColumns>(gradient, line, k), along<kColumns>(m, line, k), dot);
     }
-    const float divisor = divisors[line];
-    const float factor = reciprocal(divisor);
+    const float factor = reciprocal(kept.of[line]);
     SENNIT_UNROLL
     for (int k = 0; k < kN; ++k) {
       along<kColumns>(gradient, line, k) = (along<kColumns>(gradient, line, k) - dot) * factor;
-      along<kColumns>(m, line, k) *= divisor;
+      along<kColumns>(m, line, k) *= kept.of[line];
     }
   }
 }
 
-// Replaces the last n^2 entries of m by their gradient, given that of the token's new comb_mix.
-template <int kN, int kRoom>
-SENNIT_INLINE void differentiate_comb_mix(const mhc::Params& p, const float* upstream, Divisors<kRoom>& kept,
-                                          float* logits) {
-  const int n = p.streams;
+template <int kN>
+SENNIT_INLINE void softmax_rows(int n, float* logits) {
   float m[kN][kN];
-  float gradient[kN][kN];
+  load_square(logits, n, -__builtin_inff(), m);
   SENNIT_UNROLL
-  for (int k = 0; k < kN * kN; ++k) {
-    gradient[k / kN][k % kN] = k / kN < n && k % kN < n ? upstream[k / kN * n + k % kN] : 0;
+  for (float (&row)[kN] : m) {
+    float largest = row[0];
+    SENNIT_UNROLL
+    for (int j = 1; j < kN; ++j) largest = __builtin_fmaxf(largest, row[j]);
+    float sum = 0;
+    SENNIT_UNROLL
+    for (float& entry : row) sum += entry = __builtin_expf(entry - largest);
+    const float factor = reciprocal(sum);
+    SENNIT_UNROLL
+    for (float& entry : row) entry *= factor;
   }
-  SENNIT_NO_UNROLL
-  for (int end = p.sinkhorn_iters;; end -= kKeptIterations) {
-    softmax_rows(logits, n, end > 0 ? p.sinkhorn_eps : 0, m);
-    if (end <= 0) break;  // with the softmax itself in m
-    const int first = end > kKeptIterations ? end - kKeptIterations : 0;
-    SENNIT_NO_UNROLL
-    for (int i = 0; i < end; ++i) {
-      const int slot = i > first ? i - first : 0;
-      if (i > 0) divide<false>(m, n, p.sinkhorn_eps, kept.rows[slot]);
-      divide<true>(m, n, p.sinkhorn_eps, kept.columns[slot]);
-    }
-    SENNIT_NO_UNROLL
-    for (int i = end - 1; i >= first; --i) {
-      undo_divide<true>(m, gradient, kept.columns[i - first]);
-      if (i > 0) undo_divide<false>(m, gradient, kept.rows[i - first]);
-    }
-  }
+  store_square(m, n, logits);
+}
+
+// Replaces the softmax by the gradient of its logits, given its own.
+template <int kN>
+SENNIT_INLINE void undo_softmax(const float (&gradient)[kN][kN], int n, float* softmax) {
+  float m[kN][kN];
+  load_square(softmax, n, 0, m);
   SENNIT_UNROLL
   for (int i = 0; i < kN; ++i) {
     float dot = 0;
     SENNIT_UNROLL
     for (int j = 0; j < kN; ++j) dot = multiply_add(gradient[i][j], m[i][j], dot);
     SENNIT_UNROLL
-    for (int j = 0; j < kN; ++j) {
-      if (i < n && j < n) logits[i * n + j] = m[i][j] * (gradient[i][j] - dot);
-    }
+    for (int j = 0; j < kN; ++j) m[i][j] *= gradient[i][j] - dot;
   }
+  store_square(m, n, softmax);
+}
+
+// Replaces the last n^2 entries of m by their gradient, given that of the token's new comb_mix.
+template <int kN, int kRoom>
+SENNIT_INLINE void differentiate_comb_mix(const mhc::Params& p, const float* upstream,
+                                          KeptDivisors<kRoom>& kept, float* entries) {
+  const int n = p.streams;
+  float gradient[kN][kN];
+  load_square(upstream, n, 0, gradient);
+  softmax_rows<kN>(n, entries);
+  float eps[kN];
+  SENNIT_UNROLL
+  for (int line = 0; line < kN; ++line) eps[line] = line < n ? p.sinkhorn_eps : 1;
+  SENNIT_NO_UNROLL
+  for (int end = p.sinkhorn_iters; end > 0; end -= kKeptIterations) {
+    const int first = end > kKeptIterations ? end - kKeptIterations : 0;
+    float m[kN][kN];
+    load_square(entries, n, 0, m, p.sinkhorn_eps);
+    divide<true>(m, eps, kept.columns[0]);  // the first iteration leaves the rows alone
+    SENNIT_NO_UNROLL
+    for (int i = 1; i < end; ++i) {
+      const int slot = i > first ? i - first : 0;
+      divide<false>(m, eps, kept.rows[slot]);
+      divide<true>(m, eps, kept.columns[slot]);
+    }
+    SENNIT_NO_UNROLL
+    for (int slot = end - 1 - first; slot >= (first == 0 ? 1 : 0); --slot) {
+      undo_divide<true>(m, gradient, kept.columns[slot]);
+      undo_divide<false>(m, gradient, kept.rows[slot]);
+    }
+    if (first == 0) undo_divide<true>(m, gradient, kept.columns[0]);
+  }
+  undo_softmax(gradient, n, entries);
 }
 
 }  // namespace sennit::mhc::backward

@@ -6,7 +6,20 @@
 
 namespace sennit::mhc::backward {
 
-// Set `sums`, call recompute_mixes, set the sums of u, and call differentiate.
+// What makes one entry of m from its product.
+struct Affine {
+  int output;
+  float scale;
+  float base;
+
+  SENNIT_INLINE Affine(const mhc::Params& p, int o)
+      : output(o),
+        scale(p.scale[o < p.outputs ? scale_index(o, p.streams) : 0]),
+        base(p.base[o < p.outputs ? o : 0]) {}
+};
+
+// Set `sums`, recompute each of the kOutputsOf<kN> entries, and set the sums of u. Then differentiate the
+// gates and the comb mix, which may run side by side, and last the logits.
 template <int kN>
 struct Token {
   Sums<kN> sums;  // its `upstream` is read only with a grad_y, and its `gram` not at all
@@ -16,65 +29,53 @@ struct Token {
 
   Factors<kN> factors;
   Shares<kN> shares;  // `base` holds m until it holds m's gradient
-  Divisors<kN> divisors;
+  KeptDivisors<kN> divisors;
 
-  // Sets factors.weights.
-  SENNIT_INLINE void recompute_mixes(const mhc::Params& p, int64_t token) {
-    const int n = p.streams;
-    const float inverse = projection_factor(p, sums.squares);
-    for (int o = 0; o < p.outputs; ++o) {
-      shares.base[o] = logit(sums.products[o], inverse, p.scale[scale_index(o, n)], p.base[o]);
-    }
-    for (int j = 0; j < n; ++j) {
-      factors.weights[j] =
-          p.pre_mix != nullptr ? p.pre_mix[token * n + j] : sigmoid(shares.base[j]) + p.pre_eps;
-    }
-    for (int j = n; j < kN; ++j) factors.weights[j] = 0;
+  // The first kN set factors.weights.
+  SENNIT_INLINE void recompute_entry(const mhc::Params& p, int64_t token, const Affine& affine) {
+    const int o = affine.output;
+    const float entry =
+        logit(sums.products[o], projection_factor(p, sums.squares), affine.scale, affine.base);
+    shares.base[o] = o < p.outputs ? entry : 0;
+    if (o >= kN) return;
+    factors.weights[o] = o >= p.streams         ? 0
+                         : p.pre_mix != nullptr ? p.pre_mix[token * p.streams + o]
+                                                : sigmoid(entry) + p.pre_eps;
   }
 
-  // Completes `factors` and `shares`, and stores the gradient of the pre_mix argument.
-  template <int kMost = kN>
-  SENNIT_INLINE void differentiate(const Gradients& g, int64_t token) {
+  // The norm and the two sigmoids. It stores the gradient of the pre_mix argument.
+  SENNIT_INLINE void differentiate_gates(const Gradients& g, int64_t token) {
     const mhc::Params& p = g.call;
     const int n = p.streams;
+    float given_pre[kN];
+    float given_post[kN];
+    load_row(g.new_pre_mix, token, n, given_pre);
+    load_row(g.new_post_mix, token, n, given_post);
     differentiate_norm(g);
-    for (int j = 0; j < n; ++j) {
-      const int64_t at = token * n + j;
+    SENNIT_UNROLL
+    for (int j = 0; j < kN; ++j) {
+      if (j >= n) break;
       float weight = g.y != nullptr ? factors.upstream * sums.upstream[j] : 0;
       if (g.y != nullptr && p.norm_weight != nullptr) weight += factors.collapsed * collapsed_dots[j];
-      if (g.pre_mix != nullptr) g.pre_mix[at] = weight;
-      const float pre =
-          (p.pre_mix == nullptr ? weight : 0) + (g.new_pre_mix != nullptr ? g.new_pre_mix[at] : 0);
-      shares.base[j] = pre * sigmoid_slope(shares.base[j]);
-      if (g.new_post_mix == nullptr) continue;
-      shares.base[n + j] = g.new_post_mix[at] * p.post_scale * sigmoid_slope(shares.base[n + j]);
+      if (g.pre_mix != nullptr) g.pre_mix[token * n + j] = weight;
+      shares.base[j] = ((p.pre_mix == nullptr ? weight : 0) + given_pre[j]) * sigmoid_slope(shares.base[j]);
+      float& post = shares.base[n + j];
+      post = g.new_post_mix != nullptr ? given_post[j] * p.post_scale * sigmoid_slope(post) : 0;
     }
-    for (int o = n; o < p.outputs; ++o) {
-      if ((o < 2 * n ? g.new_post_mix : g.new_comb_mix) == nullptr) shares.base[o] = 0;
-    }
-    if (g.new_comb_mix != nullptr) {
-      differentiate_comb_mix<kMost>(p, g.new_comb_mix + token * n * n, divisors, shares.base + 2 * n);
-    }
-    differentiate_logits(p);
   }
 
- private:
-  // Not s (1 - s), which loses every digit as s nears 1.
-  SENNIT_INLINE static float sigmoid_slope(float value) { return sigmoid(value) * sigmoid(-value); }
-
-  SENNIT_INLINE void differentiate_norm(const Gradients& g) {
-    const mhc::Params& p = g.call;
-    factors.upstream = g.y != nullptr ? 1 : 0;
-    factors.collapsed = 0;
-    if (g.y == nullptr || p.norm_weight == nullptr) return;
-    float dot = 0;  // g . u
-    for (int j = 0; j < p.streams; ++j) dot = multiply_add(factors.weights[j], sums.upstream[j], dot);
-    const float inverse = inverse_rms(collapsed_squares, p.hidden, p.norm_eps);
-    factors.upstream = inverse * p.norm_scale;
-    factors.collapsed =
-        -dot * inverse * reciprocal(static_cast<float>(p.hidden)) * inverse * factors.upstream;
+  // For a call with at most kMost streams.
+  template <int kMost = kN>
+  SENNIT_INLINE void differentiate_comb(const Gradients& g, int64_t token) {
+    const int n = g.call.streams;
+    if (g.new_comb_mix == nullptr) {
+      for (int o = 2 * n; o < g.call.outputs; ++o) shares.base[o] = 0;
+    } else {
+      differentiate_comb_mix<kMost>(g.call, g.new_comb_mix + token * n * n, divisors, shares.base + 2 * n);
+    }
   }
 
+  // Completes `factors` and `shares`.
   SENNIT_INLINE void differentiate_logits(const mhc::Params& p) {
     const int n = p.streams;
     const float inverse = projection_factor(p, sums.squares);
@@ -92,6 +93,29 @@ struct Token {
     }
     for (; o < kOutputsOf<kN>; ++o) factors.products[o] = 0;
     factors.rows = -dot * inverse * reciprocal(static_cast<float>(n * p.hidden)) * inverse_root(p);
+  }
+
+ private:
+  // Null stands for zeros.
+  SENNIT_INLINE static void load_row(const float* rows, int64_t token, int n, float (&row)[kN]) {
+    SENNIT_UNROLL
+    for (int j = 0; j < kN; ++j) row[j] = rows != nullptr && j < n ? rows[token * n + j] : 0;
+  }
+
+  // Not s (1 - s), which loses every digit as s nears 1.
+  SENNIT_INLINE static float sigmoid_slope(float value) { return sigmoid(value) * sigmoid(-value); }
+
+  SENNIT_INLINE void differentiate_norm(const Gradients& g) {
+    const mhc::Params& p = g.call;
+    factors.upstream = g.y != nullptr ? 1 : 0;
+    factors.collapsed = 0;
+    if (g.y == nullptr || p.norm_weight == nullptr) return;
+    float dot = 0;  // g . u
+    for (int j = 0; j < p.streams; ++j) dot = multiply_add(factors.weights[j], sums.upstream[j], dot);
+    const float inverse = inverse_rms(collapsed_squares, p.hidden, p.norm_eps);
+    factors.upstream = inverse * p.norm_scale;
+    factors.collapsed =
+        -dot * inverse * reciprocal(static_cast<float>(p.hidden)) * inverse * factors.upstream;
   }
 
   // Of step 2's square root, without an eps that is added to it. Where that is 0 so are the products, and

@@ -123,13 +123,12 @@ class Worker {
   void find_factors(int token, int slot) {
     std::copy_n(forward_.products[slot], p_.outputs, token_.sums.products);
     token_.sums.squares = static_cast<float>(forward_.squares[slot]);
-    token_.recompute_mixes(p_, token);
+    for (int o = 0; o < kOutputsOf<kN>; ++o) token_.recompute_entry(p_, token, Affine(p_, o));
     if (g_.y != nullptr) measure_collapsed(token);
-    if (n_ <= kFewStreams) {
-      token_.differentiate<kFewStreams>(g_, token);
-    } else {
-      token_.differentiate(g_, token);
-    }
+    token_.differentiate_gates(g_, token);
+    n_ <= kFewStreams ? token_.differentiate_comb<kFewStreams>(g_, token)
+                      : token_.differentiate_comb(g_, token);
+    token_.differentiate_logits(p_);
     ledger_.factors[token] = token_.factors;
     ledger_.shares[token] = token_.shares;
   }

@@ -1,4 +1,7 @@
-// The `factors` launch, which both tiers use. A block owns some tokens, and a thread differentiates one.
+// The `factors` launch, which both tiers use. A block owns some tokens.
+//
+// Its time is one token's chain of dependent steps, however many tokens there are. So a thread recomputes one
+// entry of m, and one warp undoes the tokens' Sinkhorn iterations while another awaits the gates' gradients.
 #pragma once
 
 #include "ops/mhc_backward/portable/elements.cuh"
@@ -76,7 +79,9 @@ SENNIT_DEVICE void store_factors(const Arguments& a, int64_t first, int count, c
   }
   if (thread * sizeof(float) >= sizeof(Shares<kN>)) return;
   float sum = 0;
-  for (int t = 0; t < count; ++t) sum += reinterpret_cast<const float*>(&tokens[t].shares)[thread];
+  SENNIT_UNROLL
+  for (int t = 0; t < kFactorsTokens; ++t)
+    sum += t < count ? reinterpret_cast<const float*>(&tokens[t].shares)[thread] : 0;
   reinterpret_cast<float*>(static_cast<Shares<kN>*>(a.shares) + blockIdx.x)[thread] = sum;
 }
 
@@ -89,10 +94,17 @@ SENNIT_DEVICE void find_factors(const Arguments& a) {
   const int64_t first = int64_t{blockIdx.x} * kFactorsTokens;
   const int count = min(kFactorsTokens, g.call.tokens - static_cast<int>(first));
 
+  // Its loads are under way while the sums come.
+  const Affine affine(g.call, thread % kOutputsOf<kN>);
   gather_sums(a, first, count, tokens);
   __syncthreads();
+  constexpr int kAtOnce = kFactorsThreads / kOutputsOf<kN>;
+  if (thread < kAtOnce * kOutputsOf<kN>) {
+    for (int t = thread / kOutputsOf<kN>; t < count; t += kAtOnce)
+      tokens[t].recompute_entry(g.call, first + t, affine);
+  }
+  __syncthreads();
   if (thread < count) {
-    tokens[thread].recompute_mixes(g.call, first + thread);
     const bool inferred = kN == kFewStreams && a.whole_sums != 0 && infer_collapsed(tokens[thread]);
     unmeasured[thread] = g.y != nullptr && !inferred;
   }
@@ -102,7 +114,12 @@ SENNIT_DEVICE void find_factors(const Arguments& a) {
     with_runs<kWidthFor<kN>>(g.call, [&]<class R>(R) { measure_collapsed<R>(g, first + t, tokens[t]); });
   }
   __syncthreads();
-  if (thread < count) tokens[thread].differentiate(g, first + thread);
+  if (const int t = gpu::lane(); t < count) {
+    if (thread / kLanes == 0) tokens[t].differentiate_comb(g, first + t);
+    if (thread / kLanes == 1) tokens[t].differentiate_gates(g, first + t);
+  }
+  __syncthreads();
+  if (thread < count) tokens[thread].differentiate_logits(g.call);
   __syncthreads();
   store_factors(a, first, count, tokens);
 }

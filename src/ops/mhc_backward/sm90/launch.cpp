@@ -1,5 +1,7 @@
 #include "ops/mhc_backward/sm90/launch.h"
 
+#include <algorithm>
+
 #include "ops/mhc/sm90/room.h"
 #include "ops/mhc_backward/sm90/params.h"
 
@@ -8,24 +10,40 @@ namespace {
 
 // A block for each slice of each group.
 template <class Shared>
-void launch_by_slice(const pack::LoadedKernel& kernel, const StageCall& call) {
-  Arguments& a = call.progress.arguments;
+void launch_by_slice(const pack::LoadedKernel& kernel, const StageCall& call, Arguments a) {
   const bool fits = static_cast<int>(sizeof(Shared)) <= sm90::room_on(call.gpu, call.sm_count).shared_bytes;
-  a.slices = call.progress.sm90_slices;
   a.stages = fits ? Shared::kStages : 1;
   device::Launch launch = launch_of(kernel, call.stream, &a, int64_t{a.slices} * a.groups, /*pdl=*/false);
   launch.shared_bytes = fits ? sizeof(Shared) : kBytesWithOneStage<Shared>;
-  if (launch.blocks != 0) call.gpu.launch(launch);
+  call.gpu.launch(launch);
 }
 
+// That take no more steps than `most` would. Each loads fn, and in `rows` stores a part of its gradient.
+int fewest_groups(int runs, int most) { return ceil_div(runs, ceil_div(runs, most)); }
+
+// No sum of this launch spans tokens, so it may have one wave of blocks where that ends sooner.
 void launch_sm90_sums(const pack::LoadedKernel& kernel, const StageCall& call) {
+  constexpr int kStartSteps = 3;  // that a block takes to start
   call.progress.arguments.whole_sums = 1;
-  launch_by_slice<SumsShared>(kernel, call);
+  call.progress.arguments.slices = call.progress.sm90_slices;
+  Arguments a = call.progress.arguments;
+  const int runs = ceil_div(a.gradients.call.tokens, SumsShared::kTiles * kTileTokens);
+  const auto steps = [&](int groups) {
+    return int64_t{ceil_div(a.slices * groups, call.sm_count)} * (kStartSteps + ceil_div(runs, groups));
+  };
+  if (runs == 0) return;
+  const int one_wave = std::max(call.sm_count / a.slices, 1);
+  a.groups = fewest_groups(runs, steps(one_wave) < steps(a.groups) ? one_wave : a.groups);
+  launch_by_slice<SumsShared>(kernel, call, a);
 }
 
 void launch_sm90_rows(const pack::LoadedKernel& kernel, const StageCall& call) {
+  Arguments& a = call.progress.arguments;
   call.progress.mixes_in_parts = true;
-  launch_by_slice<RowsShared>(kernel, call);
+  a.slices = call.progress.sm90_slices;
+  if (a.groups == 0) return;
+  a.groups = a.norm_groups = fewest_groups(ceil_div(a.gradients.call.tokens, kTileTokens), a.groups);
+  launch_by_slice<RowsShared>(kernel, call, a);
 }
 
 void add_sm90(Description<StageCall>& op, const char* name, const LaunchFunction<StageCall>& launch) {

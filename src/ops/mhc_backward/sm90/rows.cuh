@@ -74,24 +74,19 @@ class RowsPass {
         add_up_warps<decltype(RowsShared::Stage::warp_dots[0])>(shared_.stages[index].warp_dots[0][slot][i]);
   }
 
-  // Lanes hold alternate columns of two rows. Neighbours swap, so that each stores whole sectors of one.
   SENNIT_DEVICE void store_fn() const {
-    const bool odd = own_row() % 2 != 0;
     SENNIT_UNROLL
-    for (int i = 0; i < kBands * kStreams; ++i) {
-      const int band = i / kStreams;
+    for (int i = 0; i < 2 * kBands * kStreams; ++i) {
+      const int band = i / (2 * kStreams);
       const int j = i % kStreams;
-      gpu::Vector<float, kVector> values;
+      const int second = i / kStreams % 2;
+      Quad alternate;
       SENNIT_UNROLL
-      for (int pair = 0; pair < 4; ++pair) {
-        const float* two = &fn_sums_[pair][j / 2][band][j % 2 * 2];
-        const float other = gpu::from_lane(odd ? two[0] : two[1], gpu::lane() ^ 4);
-        values[2 * pair] = odd ? other : two[0];
-        values[2 * pair + 1] = odd ? two[1] : other;
-      }
-      const int output = own_output(band) + own_row() % 2;
+      for (int pair = 0; pair < 4; ++pair) alternate[pair] = fn_sums_[pair][j / 2][band][j % 2 * 2 + second];
+      const Quad run = to_run(alternate);
+      const int output = own_output(band) + second;
       const int row = (unit_.group() * p_.outputs + output) * kStreams + j;
-      if (output < p_.outputs) store_floats(a_.fn_parts + row * p_.hidden + operand_column(), values);
+      if (output < p_.outputs) *reinterpret_cast<Quad*>(a_.fn_parts + row * p_.hidden + run_column()) = run;
     }
   }
 
@@ -106,11 +101,25 @@ class RowsPass {
  private:
   using Gradient = float[kStreams][kVector];
 
-  // In fn's operands and in its gradient, a lane has this row and the next, and every other one of the
-  // eight columns from here.
+  // In fn's operands and in its gradient, a lane has this row and the next, and every other one of eight
+  // columns. In memory it takes a run of four instead, so that each access moves whole sectors.
   SENNIT_DEVICE static int own_output(int band) { return band * 8 + gpu::lane() % 4 * 2; }
-  SENNIT_DEVICE int operand_column() const {
-    return unit_.column() + (own_row() / 2 - gpu::lane() % 4) * kVector;
+  SENNIT_DEVICE int run_column() const { return unit_.column() - gpu::lane() % 4 * kVector + own_row() * 4; }
+
+  // Of two lanes with the same eight columns, the even one swaps its second half for the odd one's first.
+  template <class Four>
+  SENNIT_DEVICE static Four trade_halves(const Four& own) {
+    const bool odd = own_row() % 2 != 0;
+    const auto first = gpu::from_lane_xor(odd ? own[0] : own[2], 4);
+    const auto second = gpu::from_lane_xor(odd ? own[1] : own[3], 4);
+    return odd ? Four{first, second, own[2], own[3]} : Four{own[0], own[1], first, second};
+  }
+  SENNIT_DEVICE static Quad to_run(const Quad& alternate) {
+    const Quad both = trade_halves(alternate);
+    return {both[0], both[2], both[1], both[3]};
+  }
+  SENNIT_DEVICE static Words to_alternate(const Words& run) {
+    return trade_halves(Words{run[0], run[2], run[1], run[3]});
   }
 
   SENNIT_DEVICE static Quad own_mixes(const RowsShared::Stage& stage, int input) {
@@ -130,31 +139,35 @@ class RowsPass {
 
   // Rows past head's last repeat it, and their factors are zero.
   SENNIT_DEVICE void load_fn() {
-    float2 weights[kBands][4][kStreams];
+    Quad runs[kBands][kStreams][2];
     float largest = 0;
     SENNIT_UNROLL
     for (int band = 0; band < kBands; ++band) {
-      const int output = min(own_output(band), p_.outputs - 2);
-      const float* fn = p_.fn + output * kStreams * p_.hidden + operand_column() + own_row() % 2;
+      const float* fn = p_.fn + min(own_output(band), p_.outputs - 2) * kStreams * p_.hidden + run_column();
       SENNIT_UNROLL
-      for (int i = 0; i < 4 * kStreams; ++i) {
-        const float* first = fn + i % kStreams * p_.hidden + i / kStreams * 2;
-        const float2 two =
-            weights[band][i / kStreams][i % kStreams] = {__ldg(first), __ldg(first + kStreams * p_.hidden)};
-        largest = fmaxf(largest, fmaxf(fabsf(two.x), fabsf(two.y)));
+      for (int row = 0; row < 2 * kStreams; ++row) {
+        const Quad& run = runs[band][row % kStreams][row / kStreams] =
+            gpu::load_vector(reinterpret_cast<const Quad*>(fn + row * p_.hidden));
+        SENNIT_UNROLL
+        for (int k = 0; k < 4; ++k) largest = fmaxf(largest, fabsf(run[k]));
       }
     }
     const sm90::Rescaling rescaling(kIsFp16 ? gpu::lanes_max(largest) : 0);
     fn_scale_ = rescaling.inverse;
     SENNIT_UNROLL
-    for (int i = 0; i < kBands * 4; ++i) {
-      Words operands;
+    for (int band = 0; band < kBands; ++band) {
+      Words operands[kStreams];
       SENNIT_UNROLL
       for (int j = 0; j < kStreams; ++j) {
-        const float2 two = weights[i / 4][i % 4][j];
-        operands[j] = sm90::pack(two.x * rescaling.factor, two.y * rescaling.factor);
+        const Quad(&two)[2] = runs[band][j];
+        SENNIT_UNROLL
+        for (int k = 0; k < 4; ++k)
+          operands[j][k] = sm90::pack(two[0][k] * rescaling.factor, two[1][k] * rescaling.factor);
+        operands[j] = to_alternate(operands[j]);
       }
-      own_fn(i % 4, i / 4) = operands;
+      SENNIT_UNROLL
+      for (int pair = 0; pair < 4; ++pair)
+        own_fn(pair, band) = {operands[0][pair], operands[1][pair], operands[2][pair], operands[3][pair]};
     }
   }
 
