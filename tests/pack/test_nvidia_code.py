@@ -1,4 +1,4 @@
-"""The shipped NVIDIA kernels, by the attributes that ptxas leaves in a cubin."""
+"""The shipped NVIDIA kernels, by their instructions and the attributes that ptxas leaves in a cubin."""
 
 import re
 import struct
@@ -14,9 +14,22 @@ STACK_BYTES, REGISTERS = 0x12, 0x2F  # spilled registers lie on the stack
 each_target = pytest.mark.parametrize("target", ["sm_90a", "sm_100f", "sm_120f"])
 
 
+def section(path, name):
+    return bytes.fromhex("".join(re.findall(r"^0x\w+ (.{35})", llvm("readelf", "-x", name, path), re.M)))
+
+
+def ends_of_steps(path, kernel):
+    """The offsets of the last tensor-core product, load of a tile and exponential."""
+    ends = {}
+    for index, (low, high) in enumerate(struct.iter_unpack("<QQ", section(path, f".text.{kernel}"))):
+        step = {0x03C: "HMMA", 0x1B4: "UTMALDG", 0x108: "MUFU"}.get(low & 0x1FF)
+        if step and (step != "MUFU" or high >> 10 & 0xF == 2):  # MUFU.EX2
+            ends[step] = 16 * index
+    return ends
+
+
 def of_each_kernel(path, wanted):
-    rows = re.findall(r"^0x\w+ (.{35})", llvm("readelf", "-x", ".nv.info", path), re.M)
-    records, found = bytes.fromhex("".join(rows)), []
+    records, found = section(path, ".nv.info"), []
     while records:
         form, attribute, size = struct.unpack_from("<BBH", records)
         if (form, attribute) == (_SIZED, wanted):
@@ -38,6 +51,21 @@ def test_the_boundary_starts_with_all_the_registers_that_its_warps_share_out(tar
     """With fewer, the consumers would wait for theirs for ever."""
     objects = [own for own in packed(target)["objects"] if own["source"] == "ops/mhc/sm90/boundary.cu"]
     assert [set(of_each_kernel(SHIPPED / own["file"], REGISTERS)) for own in objects] == [{128}, {128}]
+
+
+@each_target
+@pytest.mark.parametrize("source", ["boundary", "decode"])
+def test_a_launch_prefetches_the_roles_that_every_token_waits_for(target, source):
+    """An H100 fetches the first 64 KiB. The compiler chooses the order, and has no way to be told."""
+    objects = [own for own in packed(target)["objects"] if own["source"] == f"ops/mhc/sm90/{source}.cu"]
+    assert len(objects) == 2
+    for path in (SHIPPED / own["file"] for own in objects):
+        kernels = re.findall(r" \.text\.(\w+)", llvm("readelf", "-SW", path))
+        assert kernels
+        for kernel in kernels:
+            ends = ends_of_steps(path, kernel)
+            assert len(ends) == (3 if source == "boundary" else 2), kernel
+            assert max(ends.values()) < 48 << 10, (kernel, ends)  # and the epilogue has the rest
 
 
 def test_a_planted_stack_is_seen(tmp_path):

@@ -2,9 +2,9 @@
 //
 // At this size the time is one chain of trips to memory, and an SM takes as long to load a whole slice of fn
 // as that needs to come from DRAM. So a work unit is just one band of a slice, for one tile. It has a block
-// to itself, which needs no pipeline, sends its sums and ends. Each token has a block too, for
-// boundary.cuh's Sinkhorn warp and epilogue. Those write y while Sinkhorn's iterations run, and with
-// pre_mix given before any sum has come.
+// to itself, which needs no pipeline, sends its sums and ends. Each token has a block too, where one
+// warp makes the mixes and six the rows. Those write y while Sinkhorn's iterations run, and with pre_mix
+// given before any sum has come.
 //
 // Why it cannot hang: a work unit waits for nothing, and blocks start in the order of their numbers, so every
 // unit has started before any token's block does. One free SM is enough.
@@ -45,12 +45,13 @@ SENNIT_DEVICE void project_band(const Arguments& a, Shared& shared) {
     inputs[row] = gpu::load(input_row(p, own.token, row) + own.column);
     mixes[row] = *mix_row(p, own.token, row);
   }
+  const Weights<1> weights(scratch);  // while the inputs are on their way
   inputs[kStreams] = SummedInput{.p = p}.complete(own, inputs[kStreams]);
   Words rows[kStreams];
   mix_streams(inputs, mixes, rows);
   SENNIT_UNROLL
   for (Words& row : rows) row = is_inside(p, slice) ? row : Words{};
-  Projection(Weights<1>(scratch), rows).store(shared.warp_sums[threadIdx.x / kLanes]);
+  Projection(weights, rows).store(shared.warp_sums[threadIdx.x / kLanes]);
   __syncthreads();
   if (!sends) return;
   epoch.learn();
@@ -58,13 +59,49 @@ SENNIT_DEVICE void project_band(const Arguments& a, Shared& shared) {
   if (leads) epoch.prepare_next();
 }
 
+SENNIT_DEVICE void write_mixes(const Arguments& a, Shared& shared) {
+  const Params& p = a.call;
+  const uint32_t token = first_token();
+  Epoch epoch(a, false);
+  const OwnMix own(p);
+  const float given = own.given_weight(token);
+  const bool y_first = p.pre_mix != nullptr && !p.is_in_place();
+  if (y_first) hand_over(shared, given);
+  epoch.learn();
+  Receiver receiver(a, epoch.tag());
+  const float sum = receiver.receive(token);
+  const Gate gate = own.gate(sum, receiver.timed_out());
+  if (!y_first) hand_over(shared, own.weight(gate, given, receiver.timed_out()));
+  CombMixes comb_mixes(p, shared.backlog);
+  own.store(token, gate, comb_mixes);
+  comb_mixes.write();
+}
+
+// One turn of Epilogue::run.
+SENNIT_DEVICE void write_rows(const Arguments& a, Shared& shared, int part) {
+  using Row = TokenRow<Source::kMix, /*kFits=*/true>;
+  const Params& p = a.call;
+  const Row row(a, shared, 0, first_token());
+  if (part == kEpilogueWarps - 1 && gpu::elect_one())
+    row.start_loading(shared.mixes[0], shared.barriers.token_loaded[0], p.norm_weight != nullptr);
+  const bool held = p.is_in_place();
+  const auto await_weights = [&] { weights_ready(shared).sync(); };
+  token_pipeline(shared).wait({0, 0});
+  SummedInput input{.p = p};
+  row.write_rows(part, Row::Mixes(shared.mixes[0]), input, held, await_weights);
+  if (!held) await_weights();
+  const Quad weights = *reinterpret_cast<const Quad*>(shared.mailbox.weights);
+  NoCopy copy;
+  write_y_together(shared, row, part, weights, row.collapse(part, weights, held), copy);
+}
+
 // Warps four apart share a scheduler. Sinkhorn's chain has one to itself.
 SENNIT_DEVICE void finish_token(const Arguments& a, Shared& shared) {
-  constexpr int kSinkhornWarp = 3;
+  constexpr int kIdleWarp = 4;
   const Params& p = a.call;
   const int warp = gpu::warp();
   init(a.plan, shared);
-  if (warp == kSinkhornWarp + 4) {
+  if (warp == kIdleWarp) {
     const void* small[] = {a.state, p.scale, p.base, mix_row(p, first_token(), 0),
                            mix_row(p, first_token(), kStreams)};
     SENNIT_UNROLL
@@ -74,16 +111,16 @@ SENNIT_DEVICE void finish_token(const Arguments& a, Shared& shared) {
     return;
   }
   gpu::pdl_sync();
-  if (warp == kSinkhornWarp) return run_sinkhorn_warp(a, shared, p.pre_mix != nullptr && !p.is_in_place());
-  SummedInput input{.p = p};
-  Epilogue<Source::kMix, /*kRowsFit=*/true>(a, shared, warp - (warp > kSinkhornWarp)).run(input);
+  if (warp > 0) return write_rows(a, shared, warp - 1 - (warp > kIdleWarp));
+  write_mixes(a, shared);
 }
 
+// The roles' code lies in the order in which it is needed, by the rule in boundary.cuh.
 extern "C" __global__ void __launch_bounds__(kDecodeThreads, 2)
     SENNIT_TYPED(mhc_sm90_decode_compact)(const __grid_constant__ Arguments a) {
   Shared& shared = own_shared();
-  if (has_own_unit(a)) return project_band(a, shared);
-  finish_token(a, shared);
+  if (first_token() < a.call.tokens) return finish_token(a, shared);
+  project_band(a, shared);
 }
 
 }  // namespace sennit::mhc::sm90

@@ -7,7 +7,23 @@
 
 namespace sennit::mhc::sm90 {
 
-template <Source kSource, bool kRowsFit = false>
+// For all the epilogue's warps, each with its part of a collapsed row and its lanes' shares of the squares.
+template <class Row, class Copy>
+SENNIT_DEVICE void write_y_together(Shared& shared, const Row& row, int part, const Quad& weights,
+                                    float own_squares, Copy& copy) {
+  const float squares = gpu::lanes_sum(own_squares);
+  if (gpu::lane() == 0) shared.mailbox.warp_squares[part] = squares;
+  row.template write_y<kEpilogueWarps>(part, weights, copy, [&] {
+    epilogue_barrier().sync();
+    float all = 0;
+    SENNIT_UNROLL
+    for (const float each : shared.mailbox.warp_squares) all += each;
+    return all;
+  });
+}
+
+// kPlain promises that rows fit in their slots and take two passes, as in most small batches.
+template <Source kSource, bool kPlain>
 class Epilogue {
  public:
   SENNIT_DEVICE Epilogue(const Arguments& a, Shared& shared, int warp)
@@ -32,7 +48,7 @@ class Epilogue {
     // read the old residual.
     const bool held = kSource == Source::kMix && p_.is_in_place();
     const bool one_pass =
-        kSource != Source::kResidual && gpu::kSame<Input, ReadyInput> && plan_.one_pass != 0;
+        !kPlain && kSource != Source::kResidual && gpu::kSame<Input, ReadyInput> && plan_.one_pass != 0;
     const auto await_weights = [&] { weights_ready(shared_).sync(); };
     for (uint32_t turn = 0; queue.oldest < p_.tokens; ++turn) {
       const uint32_t slot = turn & (plan_.slots - 1);
@@ -48,9 +64,7 @@ class Epilogue {
       const float own_squares =
           one_pass ? row.write_and_collapse(warp_, mixes, weights) : row.collapse(warp_, weights, held);
       if (queue.draws(a_)) gpu::fence_for_tma();  // which fills the slot next. From here on it is only read.
-      const float squares = gpu::lanes_sum(own_squares);
-      if (gpu::lane() == 0) shared_.mailbox.warp_squares[warp_] = squares;
-      row.template write_y<kEpilogueWarps>(warp_, weights, copy, [&] { return all_squares(); });
+      write_y_together(shared_, row, warp_, weights, own_squares, copy);
       copy.finish();
 
       if (queue.ends(a_)) return;
@@ -61,20 +75,12 @@ class Epilogue {
   }
 
  private:
-  using Row = TokenRow<kSource, kRowsFit>;
+  using Row = TokenRow<kSource, /*kFits=*/kPlain>;
 
   SENNIT_DEVICE void start_loading(uint32_t token, uint32_t slot, bool with_norm_weight) const {
     if (warp_ != kEpilogueWarps - 1 || token >= p_.tokens || !gpu::elect_one()) return;
     Row(a_, shared_, slot, token)
         .start_loading(shared_.mixes[slot], shared_.barriers.token_loaded[slot], with_norm_weight);
-  }
-
-  SENNIT_DEVICE float all_squares() const {
-    epilogue_barrier().sync();
-    float squares = 0;
-    SENNIT_UNROLL
-    for (const float part : shared_.mailbox.warp_squares) squares += part;
-    return squares;
   }
 
   const Arguments& a_;
@@ -83,5 +89,14 @@ class Epilogue {
   Shared& shared_;
   int warp_;
 };
+
+// A small post_pre gets code that is short enough to be prefetched.
+template <Source kSource, class Input>
+SENNIT_DEVICE void run_epilogue(const Arguments& a, Shared& shared, int part, Input& input) {
+  constexpr bool kHasPlainForm = kSource == Source::kMix && gpu::kSame<Input, ReadyInput>;
+  if (a.plan.one_pass > 0 || a.plan.slices > a.plan.cached_slices || !kHasPlainForm)
+    return Epilogue<kSource, false>(a, shared, part).run(input);
+  if constexpr (kHasPlainForm) Epilogue<kSource, true>(a, shared, part).run(input);
+}
 
 }  // namespace sennit::mhc::sm90

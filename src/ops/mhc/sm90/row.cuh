@@ -114,16 +114,13 @@ class TokenRow {
   // all_squares() gives those of the whole of u, and may wait for them.
   template <int kParts, class Copy, class Squares>
   SENNIT_DEVICE void write_y(int part, const Quad& weights, Copy& copy, Squares all_squares) const {
-    const auto with_norm = [&]<bool kWide> {
-      const auto with_cast = [&]<Quant kQuant> {
-        write_y<kParts, kWide, kQuant>(part, weights, copy, all_squares);
-      };
-      if (p_.quant == Quant::kNone) return with_cast.template operator()<Quant::kNone>();
-      if (p_.quant == Quant::kGroups128) return with_cast.template operator()<Quant::kGroups128>();
-      if (p_.quant == Quant::kGroups32Ue8m0) return with_cast.template operator()<Quant::kGroups32Ue8m0>();
-      with_cast.template operator()<Quant::kGroups128Ue8m0>();  // in bytes or in fp32
-    };
-    norm_is_wide() ? with_norm.template operator()<true>() : with_norm.template operator()<false>();
+    const auto with_cast = [&]<Quant kQuant> { write_y<kParts, kQuant>(part, weights, copy, all_squares); };
+    // The code of the first is laid out last, as boundary.cuh explains.
+    if (p_.quant == Quant::kGroups32Ue8m0) return with_cast.template operator()<Quant::kGroups32Ue8m0>();
+    if (p_.quant == Quant::kGroups128) return with_cast.template operator()<Quant::kGroups128>();
+    // Its scales are in bytes or in fp32.
+    if (p_.quant > Quant::kNone) return with_cast.template operator()<Quant::kGroups128Ue8m0>();
+    with_cast.template operator()<Quant::kNone>();
   }
 
  private:
@@ -191,23 +188,24 @@ class TokenRow {
   }
 
   // Without a norm the factor and the weights are 1, which is exact.
-  template <bool kWide>
   SENNIT_DEVICE Words normalize(const Words& u, float factor, const void* norm_weight,
                                 uint32_t column) const {
     constexpr uint32_t kOnes = kIsFp16 ? 0x3C003C00 : 0x3F803F80;
+    const bool wide = norm_is_wide();
     const Words* own =
-        reinterpret_cast<const Words*>(static_cast<const Element*>(norm_weight) + (column << kWide));
-    const Words weight[2] = {kWide || p_.norm_weight != nullptr ? own[0] : Words{kOnes, kOnes, kOnes, kOnes},
-                             kWide ? own[1] : Words{}};
+        reinterpret_cast<const Words*>(static_cast<const Element*>(norm_weight) + (column << wide));
+    const Words first = p_.norm_weight != nullptr ? own[0] : Words{kOnes, kOnes, kOnes, kOnes};
+    const Words second = wide ? own[1] : Words{};
     float y[kVector];
     SENNIT_UNROLL
     for (int i = 0; i < kVector; ++i)
-      y[i] = element(u, i) * factor * (kWide ? __uint_as_float(weight[i / 4][i % 4]) : element(weight[0], i));
+      y[i] = element(u, i) * factor *
+             (wide ? __uint_as_float((i < 4 ? first : second)[i % 4]) : element(first, i));
     return pack(y);
   }
 
   // A cast needs every lane, so those past the end of the row go along, and `row` ignores their values.
-  template <int kParts, bool kWide, Quant kQuant, class Copy, class Squares>
+  template <int kParts, Quant kQuant, class Copy, class Squares>
   SENNIT_DEVICE void write_y(int part, const Quad& weights, Copy& copy, Squares all_squares) const {
     RowOfY<kParts, kQuant, Copy> row(p_, token_, first_column(part), copy);
     const float squares = all_squares();
@@ -216,7 +214,7 @@ class TokenRow {
         p_.norm_weight == nullptr ? 1 : inverse_rms(squares, p_.hidden, p_.norm_eps) * p_.norm_scale;
     const auto cached_y = [&](int slice) {
       const uint32_t column = first_column(slice);
-      return normalize<kWide>(Words(cached(column, kStreams)), factor, cached_norm_weight(), column);
+      return normalize(Words(cached(column, kStreams)), factor, cached_norm_weight(), column);
     };
 
     int slice = part;
@@ -230,7 +228,7 @@ class TokenRow {
     SENNIT_NO_UNROLL
     for (; !kFits && slice < plan_.slices; slice += kParts) {
       const uint32_t column = min(first_column(slice), p_.hidden - kVector);
-      row.write({normalize<kWide>(collapse_uncached(column, weights), factor, p_.norm_weight, column)});
+      row.write({normalize(collapse_uncached(column, weights), factor, p_.norm_weight, column)});
     }
   }
 

@@ -12,6 +12,7 @@ using gpu::kLanes;
 
 inline constexpr int kFirstEpilogueWarp = kConsumerWarps;
 inline constexpr int kProducerWarp = kFirstEpilogueWarp + kEpilogueWarps;
+inline constexpr int kSinkhornWarp = kProducerWarp + 1;
 
 // The broadcast keeps the compiler from working the address out anew, slowly, at each use.
 SENNIT_DEVICE Shared& own_shared() {

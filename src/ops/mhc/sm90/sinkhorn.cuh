@@ -94,11 +94,15 @@ class OwnMix {
   float base_;
 };
 
-// Gives the epilogue each token's weights, and then the token for the slot that it leaves. `y_first` says
-// that they are the call's pre_mix, and that the epilogue may have them before the sums have come.
-SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared, bool y_first = false) {
+// A token's weights, from the first lanes to the epilogue.
+SENNIT_DEVICE void hand_over(Shared& shared, float weight) {
+  if (gpu::lane() < kStreams) shared.mailbox.weights[gpu::lane()] = weight;
+  weights_ready(shared).arrive();
+}
+
+// Gives the epilogue each token's weights, and then the token for the slot that it leaves.
+SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared) {
   const Params& p = a.call;
-  const int lane = gpu::lane();
   TokenQueue queue(a.plan);
   if (queue.oldest >= p.tokens) return;
   Epoch epoch(a, false);
@@ -110,11 +114,6 @@ SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared, bool y_
   for (uint32_t turn = 0; queue.oldest < p.tokens; ++turn) {
     const uint32_t token = queue.oldest;
     const float given = own.given_weight(token);
-    const auto hand_over = [&](float weight) {
-      if (lane < kStreams) shared.mailbox.weights[lane] = weight;
-      weights_ready(shared).arrive();
-    };
-    if (y_first) hand_over(given);
     if (receiver.is_patient()) receiver.await_quietly(token);
     const bool draws = queue.draws(a);
     uint32_t ticket = draws && receiver.is_patient() ? epoch.draw_token() : 0;  // beside the sums' loads
@@ -124,7 +123,7 @@ SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared, bool y_
     const Gate gate = own.gate(sum, receiver.timed_out());
     // The epilogue has read the last weights.
     if (turn != 0) gpu::barrier_wait(shared.barriers.token_ready, (turn - 1) % 2);
-    if (!y_first) hand_over(own.weight(gate, given, receiver.timed_out()));
+    hand_over(shared, own.weight(gate, given, receiver.timed_out()));
     own.store(token, gate, comb_mixes);
 
     if (queue.ends(a)) {
@@ -132,7 +131,7 @@ SENNIT_DEVICE void run_sinkhorn_warp(const Arguments& a, Shared& shared, bool y_
     } else {
       const uint32_t drawn = TokenQueue::first_drawn(a.plan) + gpu::from_lane(ticket, 0);
       queue.advance(a.plan, draws ? drawn : TokenQueue::kNone);
-      if (lane == 0) shared.mailbox.next_token[turn % 2] = queue.newest;
+      if (gpu::lane() == 0) shared.mailbox.next_token[turn % 2] = queue.newest;
       token_ready(shared).arrive();
     }
     Throttle::tell(shared.mailbox, queue.newest);
