@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from integrations.calls import Launches
-from sennit import mhc
-from sennit.bench import timer
+from sennit import cli, mhc
+from sennit.bench import foreign, timer
 from sennit.bench.comparison import Comparison
 from sennit.bench.machine import Machine, survey
 from sennit.bench.mhc import problem as mhc_problem
@@ -36,16 +36,27 @@ def test_the_floor_counts_the_least_traffic():
     assert Problem(4096, 7168, quant="1x128").bytes_moved == 21 * 4096 * 7168 + 384 * 7168
 
 
-def test_a_foreign_kernel_runs_before_each_call_and_its_time_is_taken_off(monkeypatch):
+@pytest.mark.parametrize("cold", [False, True])
+def test_a_foreign_kernel_runs_before_each_call_and_its_time_is_taken_off(monkeypatch, cold):
+    here, sweep = survey(CPU), mock.Mock(wraps=foreign.sweeper(CPU))
+    monkeypatch.setattr(foreign, "sweeper", lambda _device: sweep)
+
     def count_kernels(calls, _device):
+        sweep.reset_mock()
         with Launches() as launches, mock.patch.object(torch, "neg", wraps=torch.neg) as neg:
             calls[0]()
-        assert neg.call_count == 1
+        assert (neg.call_count, sweep.call_count) == (1, cold)
         return lambda _seconds: 2 + 5 * launches.counts["post_pre"]
 
     monkeypatch.setattr(timer, "prepare", count_kernels)
-    row = suite.measure(Problem(3, 256), survey(CPU), after_foreign=True)
+    row = suite.measure(Problem(3, 256), here, after_foreign=not cold, cold=cold)
     assert {name: result.microseconds for name, result in row.results.items()} == {"sennit": 5}
+
+
+def test_a_benchmark_that_cannot_sweep_refuses_to(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["bench", "linear", "--cold"])
+    assert "argument --cold: it is for mhc, and not for linear" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("shifted", "quant"), VARIANTS)

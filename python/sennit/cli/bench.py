@@ -78,6 +78,11 @@ def register(subparsers: Any) -> None:
         action="store_true",
         help="for mhc and linear: time each call after another library's kernel that writes x, less its time",
     )
+    mhc.add_argument(
+        "--cold",
+        action="store_true",
+        help="for mhc: --after-foreign, with a sweep of L2 first, which evicts the kernel's code",
+    )
     fp8 = parser.add_argument_group("fp8", "--tokens gives M and --hidden K; eager is torch._scaled_mm.")
     fp8.add_argument("--outputs", type=_sizes(16), metavar="N,N", help="default: a model's projections")
     fp8.add_argument(
@@ -203,6 +208,8 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error(f"argument --peers: for {args.op}, expected none{others}, got {','.join(args.peers)!r}")
     if args.after_foreign and args.op not in ("mhc", "linear"):
         parser.error(f"argument --after-foreign: it is for mhc and linear, and not for {args.op}")
+    if args.cold and args.op != "mhc":
+        parser.error(f"argument --cold: it is for mhc, and not for {args.op}")
     if args.dtype != "bf16" and args.op not in _OF_ANY_TUNED_SHAPE:
         parser.error(f"argument --dtype: it is for mhc and mhc-backward, and not for {args.op}")
     if (args.quant or args.op not in _OF_ANY_TUNED_SHAPE) and any(h % _GROUP for h in args.hidden or ()):

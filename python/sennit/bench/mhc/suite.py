@@ -74,7 +74,7 @@ PEERS = {
 
 def title(args: argparse.Namespace) -> str:
     cast = f", FP8 {args.quant}" if args.quant else ""
-    after = foreign.TITLE if args.after_foreign else ""
+    after = foreign.COLD_TITLE if args.cold else foreign.TITLE if args.after_foreign else ""
     return (
         f"mHC post_pre: {args.mode}, {args.dtype}, {mhc_problem.STREAMS} streams, with the norm{cast}{after}"
     )
@@ -93,7 +93,7 @@ def rows(args: argparse.Namespace, machine: Machine) -> Iterator[Row]:
             name for name, peer in PEERS.items() if name != _PORTABLE and _obstacle(peer, machine) is None
         ]
     for problem in problems(args, machine):
-        yield measure(problem, machine, peers, args.after_foreign)
+        yield measure(problem, machine, peers, args.after_foreign, args.cold)
 
 
 def tolerances(problem: Problem) -> dict[str, float]:
@@ -104,7 +104,11 @@ def tolerances(problem: Problem) -> dict[str, float]:
 
 
 def measure(
-    problem: Problem, machine: Machine, peers: Sequence[str] = (), after_foreign: bool = False
+    problem: Problem,
+    machine: Machine,
+    peers: Sequence[str] = (),
+    after_foreign: bool = False,
+    cold: bool = False,
 ) -> Row:
     """Peers that have no kernel for the problem are left out."""
     device = torch.device(machine.device)
@@ -113,28 +117,29 @@ def measure(
     for name in peers:
         if PEERS[name].serves(problem):
             candidates[name] = functools.partial(_prepare, name, problem, machine, comparison)
-    if after_foreign:
-        candidates = _after_foreign(candidates, comparison.copies)
+    if after_foreign or cold:
+        candidates = _after_foreign(candidates, comparison.copies, cold)
     results = comparison.measure_all(
         candidates, _PEER_TOLERANCES, dict.fromkeys((SENNIT, _PORTABLE), tolerances(problem))
     )
-    if after_foreign:
+    if after_foreign or cold:
         alone = results.pop(_FOREIGN)
         results = {name: foreign.less(result, alone) for name, result in results.items()}
     return Row({"T": problem.tokens, "H": problem.hidden}, machine.floor(problem.bytes_moved), results)
 
 
-def _after_foreign(candidates: _Candidates, copies: Sequence[Inputs]) -> _Candidates:
-    """With one more, for the foreign kernel alone."""
+def _after_foreign(candidates: _Candidates, copies: Sequence[Inputs], cold: bool) -> _Candidates:
+    """With one more, for the foreign kernels alone."""
     write, places = (
         foreign.writer([each.x for each in copies]),
         {id(each): i for i, each in enumerate(copies)},
     )
+    sweep = foreign.sweeper(copies[0].x.device) if cold else lambda: None
     right = mhc_problem.fused(copies[0])
 
     def prefixed(prepare: Prepare[Inputs, mhc.Boundary]) -> tuple[Function, str | None]:
         function, config = prepare()
-        return lambda inputs: (write(places[id(inputs)]), function(inputs))[1], config
+        return lambda inputs: (sweep(), write(places[id(inputs)]), function(inputs))[-1], config
 
     everyone = candidates | {_FOREIGN: lambda: (lambda _: right, None)}
     return {name: functools.partial(prefixed, prepare) for name, prepare in everyone.items()}
