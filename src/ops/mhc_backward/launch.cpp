@@ -11,9 +11,9 @@
 namespace sennit::mhc::backward {
 namespace {
 
-// Tokens are split into as many groups as make this many columns of flat(R) in all. That is 132 tuned
-// blocks, one for each SM of an H100. It cannot follow the real count, because it fixes the order of sums.
-constexpr int64_t kGroupedColumns = 132 * kStreams * kSliceWidth;
+// Tokens are split into as many groups as make this many columns of flat(R) in all. That is 128 Hopper
+// blocks, about one for each SM. It cannot follow the real count, because it fixes the order of sums.
+constexpr int64_t kGroupedColumns = 128 * kStreams * kSliceWidth;
 
 // How a shape is divided, and the workspace's regions as offsets in bytes.
 struct Layout {

@@ -21,7 +21,7 @@ struct KeptDivisors {
   Divisors<kN> columns[kKeptIterations];
 };
 
-// Of n by n floats. Adding -0 costs nothing.
+// From n by n floats. x + -0 is x, so the default adds no instruction.
 template <int kN>
 SENNIT_INLINE void load_square(const float* from, int n, float absent, float (&m)[kN][kN],
                                float plus = -0.0F) {

@@ -18,7 +18,7 @@ struct Affine {
         base(p.base[o < p.outputs ? o : 0]) {}
 };
 
-// Set `sums`, recompute each of the kOutputsOf<kN> entries, and set the sums of u. Then differentiate the
+// Set `sums`, recompute the call's entries and at least kN, and set the sums of u. Then differentiate the
 // gates and the comb mix, which may run side by side, and last the logits.
 template <int kN>
 struct Token {
@@ -31,7 +31,7 @@ struct Token {
   Shares<kN> shares;  // `base` holds m until it holds m's gradient
   KeptDivisors<kN> divisors;
 
-  // The first kN set factors.weights.
+  // The first kN entries set factors.weights.
   SENNIT_INLINE void recompute_entry(const mhc::Params& p, int64_t token, const Affine& affine) {
     const int o = affine.output;
     const float entry =

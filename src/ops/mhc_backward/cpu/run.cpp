@@ -123,11 +123,14 @@ class Worker {
   void find_factors(int token, int slot) {
     std::copy_n(forward_.products[slot], p_.outputs, token_.sums.products);
     token_.sums.squares = static_cast<float>(forward_.squares[slot]);
-    for (int o = 0; o < kOutputsOf<kN>; ++o) token_.recompute_entry(p_, token, Affine(p_, o));
+    for (int o = 0; o < std::max(p_.outputs, kN); ++o) token_.recompute_entry(p_, token, Affine(p_, o));
     if (g_.y != nullptr) measure_collapsed(token);
     token_.differentiate_gates(g_, token);
-    n_ <= kFewStreams ? token_.differentiate_comb<kFewStreams>(g_, token)
-                      : token_.differentiate_comb(g_, token);
+    if (n_ <= kFewStreams) {
+      token_.differentiate_comb<kFewStreams>(g_, token);
+    } else {
+      token_.differentiate_comb(g_, token);
+    }
     token_.differentiate_logits(p_);
     ledger_.factors[token] = token_.factors;
     ledger_.shares[token] = token_.shares;
@@ -209,7 +212,7 @@ class Worker {
   Ledger& ledger_;
 
   cpu::Scratch forward_;
-  Token<kN> token_;
+  Token<kN> token_{};
   MixDots mix_dots_[cpu::kBlockTokens];
   alignas(64) Rows row_gradients_[cpu::kBlockTokens];
   alignas(64) float rows_[kRunTokens][kPanel];

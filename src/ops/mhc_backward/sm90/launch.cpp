@@ -18,7 +18,7 @@ void launch_by_slice(const pack::LoadedKernel& kernel, const StageCall& call, Ar
   call.gpu.launch(launch);
 }
 
-// That take no more steps than `most` would. Each loads fn, and in `rows` stores a part of its gradient.
+// The fewest that need no more steps than `most` do. Each group loads fn, and stores a part of its gradient.
 int fewest_groups(int runs, int most) { return ceil_div(runs, ceil_div(runs, most)); }
 
 // No sum of this launch spans tokens, so it may have one wave of blocks where that ends sooner.
@@ -31,7 +31,6 @@ void launch_sm90_sums(const pack::LoadedKernel& kernel, const StageCall& call) {
   const auto steps = [&](int groups) {
     return int64_t{ceil_div(a.slices * groups, call.sm_count)} * (kStartSteps + ceil_div(runs, groups));
   };
-  if (runs == 0) return;
   const int one_wave = std::max(call.sm_count / a.slices, 1);
   a.groups = fewest_groups(runs, steps(one_wave) < steps(a.groups) ? one_wave : a.groups);
   launch_by_slice<SumsShared>(kernel, call, a);
@@ -41,7 +40,6 @@ void launch_sm90_rows(const pack::LoadedKernel& kernel, const StageCall& call) {
   Arguments& a = call.progress.arguments;
   call.progress.mixes_in_parts = true;
   a.slices = call.progress.sm90_slices;
-  if (a.groups == 0) return;
   a.groups = a.norm_groups = fewest_groups(ceil_div(a.gradients.call.tokens, kTileTokens), a.groups);
   launch_by_slice<RowsShared>(kernel, call, a);
 }
