@@ -1,5 +1,6 @@
 """The shipped NVIDIA kernels, by their instructions and the attributes that ptxas leaves in a cubin."""
 
+import collections
 import re
 import struct
 
@@ -18,14 +19,14 @@ def section(path, name):
     return bytes.fromhex("".join(re.findall(r"^0x\w+ (.{35})", llvm("readelf", "-x", name, path), re.M)))
 
 
-def ends_of_steps(path, kernel):
-    """The offsets of the last tensor-core product, load of a tile and exponential."""
-    ends = {}
+def offsets_of_steps(path, kernel):
+    """Of the tensor-core products, loads of tiles, exponentials and hardware barriers."""
+    found = collections.defaultdict(list)
     for index, (low, high) in enumerate(struct.iter_unpack("<QQ", section(path, f".text.{kernel}"))):
-        step = {0x03C: "HMMA", 0x1B4: "UTMALDG", 0x108: "MUFU"}.get(low & 0x1FF)
+        step = {0x03C: "HMMA", 0x1B4: "UTMALDG", 0x108: "MUFU", 0x11D: "BAR"}.get(low & 0x1FF)
         if step and (step != "MUFU" or high >> 10 & 0xF == 2):  # MUFU.EX2
-            ends[step] = 16 * index
-    return ends
+            found[step].append(16 * index)
+    return found
 
 
 def of_each_kernel(path, wanted):
@@ -63,9 +64,13 @@ def test_a_launch_prefetches_the_roles_that_every_token_waits_for(target, source
         kernels = re.findall(r" \.text\.(\w+)", llvm("readelf", "-SW", path))
         assert kernels
         for kernel in kernels:
-            ends = ends_of_steps(path, kernel)
-            assert len(ends) == (3 if source == "boundary" else 2), kernel
-            assert max(ends.values()) < 48 << 10, (kernel, ends)  # and the epilogue has the rest
+            steps = offsets_of_steps(path, kernel)
+            barriers = steps.pop("BAR")
+            assert len(steps) == (3 if source == "boundary" else 2), kernel
+            end = max(map(max, steps.values()))
+            assert end < 48 << 10, kernel
+            if re.search("mix_s3|decode", kernel):  # where a small batch's epilogue starts on y
+                assert min(each for each in barriers if each > end) < 64 << 10, kernel
 
 
 def test_a_planted_stack_is_seen(tmp_path):

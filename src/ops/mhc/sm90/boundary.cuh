@@ -22,12 +22,10 @@
 // Why the bits never change: a sum is added up by warp and then by slice, and neither depends on the
 // number of tokens, a token's row, the SM count or which block did what.
 //
-// Why the branches are written as they are: a launch prefetches only the first 64 KiB of its code, and in a
-// model the rest comes from DRAM. nvcc puts the `else` of a strict comparison or an equality first, whatever
-// is marked likely. So those are the roles that every token waits for, and the epilogue's many forms are
-// last. tests/pack/test_nvidia_code.py holds the compiler to that.
+// The code lies in the order in which a token needs it, with the epilogue's many forms last.
 #pragma once
 
+#include "gpu/code_order.cuh"
 #include "gpu/pdl.cuh"
 #include "ops/mhc/sm90/consumer.cuh"
 #include "ops/mhc/sm90/epilogue.cuh"
@@ -74,28 +72,7 @@ SENNIT_DEVICE void warm_l2(const Arguments& a, int warp) {
   if (kSource != Source::kExpand) prefetch(p.residual, tokens * kStreams * p.hidden * 2);
 }
 
-// All but the consumers. With kSolo, solo.cuh's warps take the place of the epilogue and the Sinkhorn warp.
-template <Source kSource, bool kSolo, class Input>
-SENNIT_DEVICE void run_other_roles(const Arguments& a, Shared& shared, Input& input, int warp) {
-  gpu::shrink_registers<2 * 128 - kConsumerRegisters<kSource, kSolo>>();
-  if (warp < kProducerWarp && Input::kWarmsL2) warm_l2<kSource>(a, warp - kFirstEpilogueWarp);
-  gpu::pdl_wait();
-  if (kSolo && (warp < kProducerWarp || warp == kSinkhornWarp)) {
-    SoloWarp<kSource>(a, shared, warp == kSinkhornWarp ? 0 : 1 + warp - kFirstEpilogueWarp).run();
-  } else if (warp < kProducerWarp) {
-    input.before_tokens();
-    // The first two may get one more slice, so they are those that share a warp scheduler with no other.
-    run_epilogue<kSource>(a, shared, (warp - kFirstEpilogueWarp + 4) % kEpilogueWarps, input);
-    input.after_epilogue();
-  } else if (warp == kProducerWarp) {
-    input.before_tiles();
-    Producer<kSource>(a, shared).run();
-  } else if constexpr (!kSolo) {
-    input.before_sinkhorn();
-    run_sinkhorn_warp(a, shared);
-  }
-}
-
+// With kSolo, solo.cuh's warps take the place of the epilogue and the Sinkhorn warp.
 template <Source kSource, bool kSolo = false, class Input = ReadyInput>
 SENNIT_DEVICE void boundary(const Arguments& a, Input input = {}) {
   Shared& shared = own_shared();
@@ -104,11 +81,29 @@ SENNIT_DEVICE void boundary(const Arguments& a, Input input = {}) {
   if (warp == kProducerWarp && reads_row<kSource>(kStreams)) gpu::prefetch_map(a.x);
   init<kSolo>(a.plan, shared);
 
-  if (warp > kConsumerWarps - 1) return run_other_roles<kSource, kSolo>(a, shared, input, warp);
-  gpu::grow_registers<kConsumerRegisters<kSource, kSolo>>();
-  input.before_consuming();
-  consume<kSource>(a, shared, input);
-  input.after_consuming();
+  SENNIT_FIRST_UNLESS (warp > kConsumerWarps - 1) {
+    gpu::grow_registers<kConsumerRegisters<kSource, kSolo>>();
+    input.before_consuming();
+    consume<kSource>(a, shared, input);
+    return input.after_consuming();
+  }
+  gpu::shrink_registers<2 * 128 - kConsumerRegisters<kSource, kSolo>>();
+  if (warp < kProducerWarp && Input::kWarmsL2) warm_l2<kSource>(a, warp - kFirstEpilogueWarp);
+  gpu::pdl_wait();
+  SENNIT_FIRST_UNLESS (warp < kProducerWarp || (kSolo && warp == kSinkhornWarp)) {
+    if (kSolo || warp == kProducerWarp) {
+      input.before_tiles();
+      return Producer<kSource>(a, shared).run();
+    }
+    input.before_sinkhorn();
+    return run_sinkhorn_warp(a, shared);
+  }
+  if (kSolo)
+    return SoloWarp<kSource>(a, shared, warp == kSinkhornWarp ? 0 : 1 + warp - kFirstEpilogueWarp).run();
+  input.before_tokens();
+  // The first two may get one more slice, so they are those that share a warp scheduler with no other.
+  run_epilogue<kSource>(a, shared, (warp - kFirstEpilogueWarp + 4) % kEpilogueWarps, input);
+  input.after_epilogue();
 }
 
 }  // namespace sennit::mhc::sm90

@@ -8,6 +8,7 @@
 //
 // Why it cannot hang: a work unit waits for nothing, and blocks start in the order of their numbers, so every
 // unit has started before any token's block does. One free SM is enough.
+#include "gpu/code_order.cuh"
 #include "gpu/pdl.cuh"
 #include "ops/mhc/sm90/epilogue.cuh"
 #include "ops/mhc/sm90/input.cuh"
@@ -111,16 +112,15 @@ SENNIT_DEVICE void finish_token(const Arguments& a, Shared& shared) {
     return;
   }
   gpu::pdl_sync();
-  if (warp > 0) return write_rows(a, shared, warp - 1 - (warp > kIdleWarp));
-  write_mixes(a, shared);
+  SENNIT_FIRST_UNLESS (warp > 0) return write_mixes(a, shared);
+  write_rows(a, shared, warp - 1 - (warp > kIdleWarp));
 }
 
-// The roles' code lies in the order in which it is needed, by the rule in boundary.cuh.
 extern "C" __global__ void __launch_bounds__(kDecodeThreads, 2)
     SENNIT_TYPED(mhc_sm90_decode_compact)(const __grid_constant__ Arguments a) {
   Shared& shared = own_shared();
-  if (first_token() < a.call.tokens) return finish_token(a, shared);
-  project_band(a, shared);
+  SENNIT_FIRST_UNLESS (first_token() < a.call.tokens) return project_band(a, shared);
+  finish_token(a, shared);
 }
 
 }  // namespace sennit::mhc::sm90

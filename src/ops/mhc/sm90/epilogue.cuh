@@ -1,6 +1,7 @@
 // The tuned boundary's epilogue warps, which take one token at a time together, a part of its row each.
 #pragma once
 
+#include "gpu/code_order.cuh"
 #include "ops/mhc/sm90/input.cuh"
 #include "ops/mhc/sm90/row.cuh"
 #include "ops/mhc/sm90/scheduler.cuh"
@@ -93,10 +94,11 @@ class Epilogue {
 // A small post_pre gets code that is short enough to be prefetched.
 template <Source kSource, class Input>
 SENNIT_DEVICE void run_epilogue(const Arguments& a, Shared& shared, int part, Input& input) {
-  constexpr bool kHasPlainForm = kSource == Source::kMix && gpu::kSame<Input, ReadyInput>;
-  if (a.plan.one_pass > 0 || a.plan.slices > a.plan.cached_slices || !kHasPlainForm)
-    return Epilogue<kSource, false>(a, shared, part).run(input);
-  if constexpr (kHasPlainForm) Epilogue<kSource, true>(a, shared, part).run(input);
+  if constexpr (kSource == Source::kMix && gpu::kSame<Input, ReadyInput>) {
+    SENNIT_FIRST_UNLESS (a.plan.one_pass > 0 || a.plan.slices > a.plan.cached_slices)
+      return Epilogue<kSource, true>(a, shared, part).run(input);
+  }
+  Epilogue<kSource, false>(a, shared, part).run(input);
 }
 
 }  // namespace sennit::mhc::sm90

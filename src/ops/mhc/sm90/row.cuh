@@ -1,6 +1,7 @@
 // Steps 1, 5 and 6 for one token, whose inputs lie in a slot of shared memory.
 #pragma once
 
+#include "gpu/code_order.cuh"
 #include "gpu/pipeline.cuh"
 #include "ops/mhc/sm90/output.cuh"
 
@@ -115,12 +116,10 @@ class TokenRow {
   template <int kParts, class Copy, class Squares>
   SENNIT_DEVICE void write_y(int part, const Quad& weights, Copy& copy, Squares all_squares) const {
     const auto with_cast = [&]<Quant kQuant> { write_y<kParts, kQuant>(part, weights, copy, all_squares); };
-    // The code of the first is laid out last, as boundary.cuh explains.
+    SENNIT_FIRST_UNLESS (p_.quant > Quant::kNone) return with_cast.template operator()<Quant::kNone>();
     if (p_.quant == Quant::kGroups32Ue8m0) return with_cast.template operator()<Quant::kGroups32Ue8m0>();
     if (p_.quant == Quant::kGroups128) return with_cast.template operator()<Quant::kGroups128>();
-    // Its scales are in bytes or in fp32.
-    if (p_.quant > Quant::kNone) return with_cast.template operator()<Quant::kGroups128Ue8m0>();
-    with_cast.template operator()<Quant::kNone>();
+    with_cast.template operator()<Quant::kGroups128Ue8m0>();  // in bytes or in fp32
   }
 
  private:
