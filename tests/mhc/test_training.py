@@ -197,9 +197,11 @@ def test_opcheck_with_gradients(op):
 @pytest.mark.gpu
 @each_half
 @each_op
-@pytest.mark.parametrize(("tokens", "hidden"), [(1, 4096), (1025, 7168), (67, PORTABLE)])
-def test_replays_of_both_passes_equal_eager_calls(op, tokens, hidden, dtype):
-    case = make_case("cuda", tokens, hidden, dtype=dtype)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "streams"), [(1, 4096, 4), (1025, 7168, 4), (67, PORTABLE, 4), (67, PORTABLE, 7)]
+)
+def test_replays_of_both_passes_equal_eager_calls(op, tokens, hidden, streams, dtype):
+    case = make_case("cuda", tokens, hidden, streams, dtype)
     upstream = make_upstream(case, op)
     graph, replayed = capture(lambda: gradients(case, op, upstream))
     for _ in range(5):
