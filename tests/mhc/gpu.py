@@ -231,7 +231,7 @@ def holding_sms(count, stream):
 
 def assert_few_sms_suffice(call, expected):
     """`call(out)` gives those bits on a small partition, and with all SMs but one held."""
-    out, ours, neighbour = expected.blank(), torch.cuda.Stream(), torch.cuda.Stream()
+    out, ours = expected.blank(), torch.cuda.Stream()
 
     def run_on(stream):
         with torch.cuda.stream(stream):
@@ -244,6 +244,6 @@ def assert_few_sms_suffice(call, expected):
         run_on(stream)
         assert_same_bits(out, expected)
     out.poison()
-    with holding_sms(sm_count("cuda") - 1, neighbour):
+    with holding_sms(sm_count("cuda") - 1, torch.cuda.Stream()):
         run_on(ours)
     assert_same_bits(out, expected)

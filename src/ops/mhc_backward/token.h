@@ -31,11 +31,11 @@ struct Token {
   Shares<kN> shares;  // `base` holds m until it holds m's gradient
   KeptDivisors<kN> divisors;
 
-  // The first kN entries set factors.weights.
-  SENNIT_INLINE void recompute_entry(const mhc::Params& p, int64_t token, const Affine& affine) {
+  // `factor` is the token's projection_factor. The first kN entries set factors.weights.
+  SENNIT_INLINE void recompute_entry(const mhc::Params& p, int64_t token, float factor,
+                                     const Affine& affine) {
     const int o = affine.output;
-    const float entry =
-        logit(sums.products[o], projection_factor(p, sums.squares), affine.scale, affine.base);
+    const float entry = logit(sums.products[o], factor, affine.scale, affine.base);
     shares.base[o] = o < p.outputs ? entry : 0;
     if (o >= kN) return;
     factors.weights[o] = o >= p.streams         ? 0

@@ -60,6 +60,7 @@ SENNIT_DEVICE void project_band(const Arguments& a, Shared& shared) {
   if (leads) epoch.prepare_next();
 }
 
+// This and write_rows are each one turn of a role of boundary.cuh's. The roles' own loops would cost 0.2 µs.
 SENNIT_DEVICE void write_mixes(const Arguments& a, Shared& shared) {
   const Params& p = a.call;
   const uint32_t token = first_token();
@@ -78,7 +79,6 @@ SENNIT_DEVICE void write_mixes(const Arguments& a, Shared& shared) {
   comb_mixes.write();
 }
 
-// One turn of Epilogue::run.
 SENNIT_DEVICE void write_rows(const Arguments& a, Shared& shared, int part) {
   using Row = TokenRow<Source::kMix, /*kFits=*/true>;
   const Params& p = a.call;

@@ -113,8 +113,8 @@ class TokenRow {
   }
 
   // all_squares() gives those of the whole of u, and may wait for them.
-  template <int kParts, class Copy, class Squares>
-  SENNIT_DEVICE void write_y(int part, const Quad& weights, Copy& copy, Squares all_squares) const {
+  template <int kParts, class Copy, class AllSquares>
+  SENNIT_DEVICE void write_y(int part, const Quad& weights, Copy& copy, AllSquares all_squares) const {
     const auto with_cast = [&]<Quant kQuant> { write_y<kParts, kQuant>(part, weights, copy, all_squares); };
     SENNIT_FIRST_UNLESS (p_.quant > Quant::kNone) return with_cast.template operator()<Quant::kNone>();
     if (p_.quant == Quant::kGroups32Ue8m0) return with_cast.template operator()<Quant::kGroups32Ue8m0>();
@@ -204,8 +204,8 @@ class TokenRow {
   }
 
   // A cast needs every lane, so those past the end of the row go along, and `row` ignores their values.
-  template <int kParts, Quant kQuant, class Copy, class Squares>
-  SENNIT_DEVICE void write_y(int part, const Quad& weights, Copy& copy, Squares all_squares) const {
+  template <int kParts, Quant kQuant, class Copy, class AllSquares>
+  SENNIT_DEVICE void write_y(int part, const Quad& weights, Copy& copy, AllSquares all_squares) const {
     RowOfY<kParts, kQuant, Copy> row(p_, token_, first_column(part), copy);
     const float squares = all_squares();
     copy.begin(squares);

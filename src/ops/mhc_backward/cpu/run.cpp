@@ -123,7 +123,9 @@ class Worker {
   void find_factors(int token, int slot) {
     std::copy_n(forward_.products[slot], p_.outputs, token_.sums.products);
     token_.sums.squares = static_cast<float>(forward_.squares[slot]);
-    for (int o = 0; o < std::max(p_.outputs, kN); ++o) token_.recompute_entry(p_, token, Affine(p_, o));
+    const float factor = projection_factor(p_, token_.sums.squares);
+    for (int o = 0; o < std::max(p_.outputs, kN); ++o)
+      token_.recompute_entry(p_, token, factor, Affine(p_, o));
     if (g_.y != nullptr) measure_collapsed(token);
     token_.differentiate_gates(g_, token);
     if (n_ <= kFewStreams) {

@@ -101,7 +101,7 @@ SENNIT_DEVICE void find_factors(const Arguments& a) {
   constexpr int kAtOnce = kFactorsThreads / kOutputsOf<kN>;
   if (thread < kAtOnce * kOutputsOf<kN>) {
     for (int t = thread / kOutputsOf<kN>; t < count; t += kAtOnce)
-      tokens[t].recompute_entry(g.call, first + t, affine);
+      tokens[t].recompute_entry(g.call, first + t, projection_factor(g.call, tokens[t].sums.squares), affine);
   }
   __syncthreads();
   if (thread < count) {
