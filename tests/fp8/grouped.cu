@@ -12,7 +12,7 @@ struct GroupedTiles {
   const Arguments& a;
   uint32_t rank;
 
-  SENNIT_DEVICE uint32_t across() const { return a.product.weight_tiles / kExperts; }
+  SENNIT_DEVICE uint32_t across() const { return a.product.tiles.weight_tiles.value / kExperts; }
   SENNIT_DEVICE uint32_t count() const {
     gpu::pdl_wait();
     return group_ends[kExperts - 1] * across();

@@ -147,16 +147,26 @@ def test_e8m0_scales_keep_the_kernel_that_fp32_ones_get(block):
     assert len(kernels) == 1
 
 
-@each_weight_block
-@each_form
-@pytest.mark.parametrize("m", [4, 64])
-def test_each_replay_is_a_fresh_run(block, batched, m):
+def check_replays(block, batched, m):
     x, layer = random_layer("cuda", (m, 2, 1024), 264, block, E8M0, batched)
     graph, result = capture(lambda: layer.run(x))
     for seed in range(5):
         x.copy_(activations("cuda", 2 * m, 1024, seed=seed).view_as(x))
         graph.replay()
         assert_same_bits(result, layer.run(x))
+
+
+@each_weight_block
+@each_form
+@pytest.mark.parametrize("m", [4, 64])
+def test_each_replay_is_a_fresh_run(block, batched, m):
+    check_replays(block, batched, m)
+
+
+@each_kernel_of_a_layer()
+def test_each_kernel_replays(kernel):
+    checks = [functools.partial(check_replays, block, False, m) for block in BLOCKS for m in (4, 600)]
+    check_with(PRODUCT, kernel, checks)
 
 
 @each_block

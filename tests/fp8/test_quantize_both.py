@@ -160,7 +160,7 @@ def test_a_product_with_1x128_scales_on_both_sides(device):
 @pytest.mark.gpu
 @each_kernel(PRODUCT)
 def test_each_product_kernel_reads_such_scales_in_any_layout(kernel):
-    if "_columns" not in kernel and "general" not in kernel:
+    if not kernel.endswith("_columns") and "general" not in kernel:
         pytest.skip("it serves other recipes")
     checks = [lambda case=case: assert_exact(case, torch.bfloat16) for case in weight_gradients("cuda")]
     check_with(PRODUCT, kernel, checks)
@@ -169,7 +169,7 @@ def test_each_product_kernel_reads_such_scales_in_any_layout(kernel):
 @pytest.mark.gpu
 @each_kernel(PRODUCT)
 def test_each_replay_of_the_casts_and_their_product_is_a_fresh_run(kernel):
-    if "_columns" not in kernel and "general" not in kernel:
+    if not kernel.endswith("_columns") and "general" not in kernel:
         pytest.skip("it serves other recipes")
 
     def check(wide, scale_format):

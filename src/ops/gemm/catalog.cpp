@@ -25,12 +25,8 @@ Grain grain_of(const Shape& shape) {
 
 bool accepts_plain(const Shape& shape) { return grain_of(shape) == Grain::k128 && shape[kMoreBatches] == 0; }
 
-bool serves(const sm90::swapped::Tiling& tiling, Grain grain) {
-  return tiling.groups == 1 ? grain == Grain::k128 : grain == Grain::k32 || grain == Grain::kColumn32;
-}
-
-bool serves(const sm90::large::Tiling& tiling, Grain grain) {
-  if (tiling.column_scales) return grain == Grain::kColumn128;
+bool serves(const auto& tiling, Grain grain) {
+  if (tiling.column_scales) return grain == (tiling.groups == 1 ? Grain::kColumn128 : Grain::kColumn32);
   return grain == (tiling.groups == 1 ? Grain::k128 : Grain::k32);
 }
 
@@ -69,10 +65,13 @@ template <class RatedTiling>
 KernelSpec sm90_kernel(const RatedTiling& rated, std::string_view tile, const char* source,
                        std::vector<std::string> defines) {
   const auto& tiling = rated.tiling;
-  const std::string name = fmt::format("fp8_sm90_{}{}", tile, tiling.groups > 1 ? "_k32" : "");
-  defines.insert(defines.end(), {fmt::format("SENNIT_TOKENS={}", tiling.tokens),
-                                 fmt::format("SENNIT_GROUPS={}", tiling.groups),
-                                 fmt::format("SENNIT_STAGES={}", tiling.stages), "SENNIT_NAME=" + name});
+  const std::string name = fmt::format("fp8_sm90_{}{}{}", tile, tiling.column_scales ? "_columns" : "",
+                                       tiling.groups > 1 ? "_k32" : "");
+  defines.insert(
+      defines.end(),
+      {fmt::format("SENNIT_TOKENS={}", tiling.tokens), fmt::format("SENNIT_GROUPS={}", tiling.groups),
+       fmt::format("SENNIT_STAGES={}", tiling.stages),
+       fmt::format("SENNIT_COLUMN_SCALES={}", tiling.column_scales), "SENNIT_NAME=" + name});
   return {.name = name,
           .source = source,
           .defines = std::move(defines),
@@ -99,12 +98,9 @@ void add_sm90_kernels(Description<Call>& op) {
     const sm90::large::Tiling& tiling = rated.tiling;
     const auto share = static_cast<size_t>(tiling.share);
     KernelSpec kernel = sm90_kernel(
-        rated,
-        fmt::format("{}x{}{}{}", tiling.tokens, tiling.weights, kShareLabels.at(share),
-                    tiling.column_scales ? "_columns" : ""),
+        rated, fmt::format("{}x{}{}", tiling.tokens, tiling.weights, kShareLabels.at(share)),
         "ops/gemm/sm90/large/gemm.cu",
         {fmt::format("SENNIT_WEIGHTS={}", tiling.weights), fmt::format("SENNIT_SHARE={}", share)});
-    if (tiling.column_scales) kernel.defines.emplace_back("SENNIT_COLUMN_SCALES");
     kernel.features.emplace_back("cp_async");
     op.add(std::move(kernel), std::bind_front(sm90::large::launch, rated));
   }
@@ -167,9 +163,10 @@ Description<Call> describe() {
                       {.name = "n", .most = SENNIT_FP8_MAX_SIZE},
                       {.name = "k", .least = 0, .most = SENNIT_FP8_MAX_SIZE},
                       {.name = "m", .most = SENNIT_FP8_MAX_SIZE, .batch = true}},
-       .layout_headers = {"core/host_device.h", "core/strided.h", "core/tensor_map.h", "ops/gemm/params.h",
-                          "ops/gemm/scales.h", "ops/gemm/portable/params.h", "ops/gemm/sm90/params.h",
-                          "ops/gemm/sm90/large/params.h", "ops/gemm/sm90/swapped/params.h"}}};
+       .layout_headers = {"core/divisor.h", "core/host_device.h", "core/strided.h", "core/tensor_map.h",
+                          "ops/gemm/params.h", "ops/gemm/scales.h", "ops/gemm/portable/params.h",
+                          "ops/gemm/sm90/params.h", "ops/gemm/sm90/large/params.h",
+                          "ops/gemm/sm90/swapped/params.h", "ops/gemm/sm90/tile_order.h"}}};
   add_sm90_kernels(op);
   add_portable_kernels(op);
   for (const int64_t k : {0, 100, 4096}) {

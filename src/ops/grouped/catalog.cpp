@@ -17,7 +17,7 @@ void launch_on_hopper(const pack::LoadedKernel& kernel, const Call& call) {
   a.product.layers[0] = sm90::plain_layer(call.gpu, p.a, p.b, {p.groups, p.n, p.k});
   a.product.layers[1] = sm90::plain_layer(call.gpu, p.a, p.b, {1, p.n, 0});
   a.product.groups = p.groups;
-  a.product.blocks = sm90::divisor(call.sm_count);
+  a.product.blocks = Divisor::of(call.sm_count);
   a.product.streams_weights = p.m <= 1024 ? 1 : 0;
   a.product.early_stages = 1;
   call.gpu.launch(launch_of(kernel, call.stream, &a, call.sm_count, /*pdl=*/true));
@@ -50,11 +50,8 @@ Description<Call> describe() {
 }  // namespace
 
 std::vector<std::string> layout_headers() {
-  return {"core/host_device.h",
-          "core/tensor_map.h",
-          "ops/gemm/scales.h",
-          "ops/grouped/params.h",
-          "ops/grouped/portable/params.h",
+  return {"core/divisor.h",           "core/host_device.h",   "core/tensor_map.h",
+          "ops/gemm/scales.h",        "ops/grouped/params.h", "ops/grouped/portable/params.h",
           "ops/grouped/sm90/params.h"};
 }
 

@@ -12,14 +12,10 @@ Grid grid_for(const Cover& cover, const Rating& rating, const Call& call) {
 }
 
 TiledProduct tiled(const ProductParams& p, const Grid& grid) {
-  constexpr int kBand = 8;
   return {
       .call = p,
       .batch_tokens = p.batch_rows(),
-      .token_tiles = static_cast<int32_t>(grid.token_tiles),
-      .weight_tiles = static_cast<int32_t>(grid.weight_tiles),
-      .tiles = static_cast<uint32_t>(grid.token_tiles * grid.weight_tiles * p.batches),
-      .band = kBand,
+      .tiles = TileOrder::of(grid.token_tiles, grid.weight_tiles, p.batches),
       .splits = grid.splits,
   };
 }

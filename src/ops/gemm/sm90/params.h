@@ -6,6 +6,7 @@
 
 #include "core/tensor_map.h"
 #include "ops/gemm/params.h"
+#include "ops/gemm/sm90/tile_order.h"
 
 namespace sennit::gemm::sm90 {
 
@@ -23,11 +24,8 @@ struct TokenMaps {
 struct TiledProduct {
   ProductParams call;
   int32_t batch_tokens;
-  int32_t token_tiles;   // a pair of blocks counts as one tile
-  int32_t weight_tiles;  // of one batch
-  uint32_t tiles;        // of all batches
-  int32_t band;          // the token tiles that run side by side, so that a wave's operands fit in L2
-  int32_t splits;        // of K, among a cluster's blocks. If there are several, a cluster has one tile.
+  TileOrder tiles;
+  int32_t splits;  // of K, among a cluster's blocks. If there are several, a cluster has one tile.
 };
 
 }  // namespace sennit::gemm::sm90

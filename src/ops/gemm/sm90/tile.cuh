@@ -11,26 +11,6 @@ namespace sennit::gemm::sm90 {
 
 using gpu::kLanes;
 
-// Where a tile starts.
-struct Tile {
-  uint32_t token;
-  uint32_t weight;
-  uint32_t batch;
-};
-
-// Counted in tiles.
-SENNIT_DEVICE Tile place_of_tile(const TiledProduct& p, uint32_t index) {
-  // A division takes a tenth of a microsecond, which a small product feels.
-  gpu::TilePlace place{0, index};
-  if (p.token_tiles > p.band) {
-    place = gpu::place_in_bands(index, p.token_tiles, p.weight_tiles * p.call.batches, p.band);
-  } else if (p.token_tiles > 1) {
-    place = {index % p.token_tiles, index / p.token_tiles};
-  }
-  if (p.call.batches == 1) return {place.row, place.column, 0};
-  return {place.row, place.column % p.weight_tiles, place.column / p.weight_tiles};
-}
-
 // How many of `most` tokens from `first` exist. It avoids max(min(x, most), 0), which ptxas 13.0 makes a
 // VIMNMX.RELU whose predicate it then misuses.
 SENNIT_DEVICE uint32_t tokens_from(const TiledProduct& p, uint32_t first, uint32_t most) {

@@ -38,7 +38,7 @@ CodeWords code_words_of(const ScaleTable& codes, int k) {
 Layer layer_of(device::Device& gpu, const Operand& rows, const Operand& weights, LayerShape shape, int width,
                int pitch, int second_box) {
   Layer layer{};
-  layer.across = divisor(ceil_div(width, pitch));
+  layer.across = Divisor::of(ceil_div(width, pitch));
   if (shape.groups == 0 || shape.k == 0) return layer;
   const int values_a_byte = weights.is_mxfp4() ? 2 : 1;
   layer.map = gpu.map({.data = weights.data,
@@ -73,8 +73,6 @@ bool has_narrow_strides(const Operand& operand) {
       std::max({operand.scale_line_stride, operand.scale_depth_stride, operand.scale_group_stride});
   return std::max(operand.line_stride, of_scales * gemm::scale_bytes(operand.format.type)) <= UINT32_MAX;
 }
-
-Divisor divisor(uint32_t value) { return {value, UINT32_MAX / std::max(value, 1U)}; }
 
 pack::KernelSpec product_kernel(const std::string& name, const char* source, bool is_wide) {
   return {.name = name,

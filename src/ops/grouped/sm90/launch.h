@@ -11,8 +11,6 @@ namespace sennit::grouped::sm90 {
 pack::KernelSpec product_kernel(const std::string& name, const char* source, bool is_wide);
 bool has_narrow_strides(const Operand& operand);
 
-Divisor divisor(uint32_t value);
-
 struct LayerShape {
   int groups;
   int n;

@@ -1,6 +1,7 @@
 // The tile of the Hopper grouped product, and what its kernels are told. product.cuh explains the scheme.
 #pragma once
 
+#include "core/divisor.h"
 #include "core/tensor_map.h"
 #include "ops/grouped/params.h"
 
@@ -36,12 +37,6 @@ struct ScaleTable {
 
 // Which four of MXFP4's scales lie in an aligned word.
 enum class CodeWords : int32_t { kNone, kOfGroups, kOfWeights };
-
-// Division by a number that the host knows.
-struct Divisor {
-  uint32_t value;
-  uint32_t inverse;  // UINT32_MAX / value
-};
 
 // Groups whose weights have one shape and format.
 struct Layer {

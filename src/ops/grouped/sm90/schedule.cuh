@@ -30,13 +30,7 @@ SENNIT_DEVICE void index_groups(const Product& p, Shared& shared, RowsOf rows_of
   }
 }
 
-// A true division takes a tenth of a microsecond, and a launch's first load would wait for six.
-SENNIT_DEVICE uint32_t divide(uint32_t value, Divisor by) {
-  const uint32_t quotient = __umulhi(value, by.inverse);
-  return value - quotient * by.value >= by.value ? quotient + 1 : quotient;
-}
-
-// Of a value under 2^20.
+// Of a value under 2^20, by a number that only the device knows.
 SENNIT_DEVICE uint32_t divide_small(uint32_t value, uint32_t by) {
   return static_cast<uint32_t>((static_cast<float>(value) + 0.5F) * gpu::reciprocal(static_cast<float>(by)));
 }
@@ -64,7 +58,7 @@ class Schedule {
     SENNIT_NO_UNROLL
     for (uint32_t wave = 1; !kWide && wave <= p.waves_of_rest && tiles > wave * gridDim.x; ++wave)
       tiles += resting();
-    const uint32_t last_wave = !kWide && p.split_rows > 0 ? tiles - divide(tiles, p.blocks) * gridDim.x : 0;
+    const uint32_t last_wave = !kWide && p.split_rows > 0 ? tiles - p.blocks.into(tiles) * gridDim.x : 0;
     parts_ = last_wave > 0 ? min(divide_small(min(gridDim.x, kMostParts), last_wave), kMostPartsOfTile) : 1;
     whole_ = parts_ > 1 ? tiles - last_wave : tiles;
     count_ = whole_ + (tiles - whole_) * parts_;
@@ -77,7 +71,7 @@ class Schedule {
   SENNIT_DEVICE Job at(uint32_t index) const {
     const uint32_t own = index < whole_ ? 0 : divide_small(index - whole_, parts_);
     const uint32_t place = min(index, whole_) + own;
-    const uint32_t wave = kWide ? 0 : divide(place, p_.blocks);
+    const uint32_t wave = kWide ? 0 : p_.blocks.into(place);
     if (wave > 0 && wave <= p_.waves_of_rest && place - wave * gridDim.x < resting()) return {};
     Job job = whole(place - min(wave, p_.waves_of_rest) * resting());
     if (index < whole_) return job;
@@ -99,7 +93,7 @@ class Schedule {
     job.layer = index < second_layer_ ? 1 : 0;
     const Layer& layer = p_.layers[job.layer];
     if (job.layer == 0) index -= second_layer_;
-    const uint32_t down = divide(index, layer.across);
+    const uint32_t down = layer.across.into(index);
     job.across = index - down * layer.across.value;
     if (job.layer == 0) job.group = group_of(down);
     const int group = job.layer == 0 ? job.group : p_.groups;

@@ -53,7 +53,7 @@ Arguments arguments(device::Device& gpu, int blocks, const ProductCall& call) {
   return {.product = {.layers = {layer_of(gpu, call, p.routed, p.experts),
                                  layer_of(gpu, call, p.shared, p.has_shared)},
                       .groups = p.experts,
-                      .blocks = grouped::sm90::divisor(blocks),
+                      .blocks = Divisor::of(blocks),
                       .early_stages = is_down ? 4U : 2U,  // more would hold up the sort
                       .streams_weights = p.tokens <= kMostTokensStreamed ? 1 : 0,
                       .waves_of_rest = waves_of_rest(call),

@@ -10,10 +10,10 @@ struct DenseTiles {
   const Arguments& a;
   uint32_t rank;  // in the cluster
 
-  SENNIT_DEVICE uint32_t count() const { return a.product.tiles; }
+  SENNIT_DEVICE uint32_t count() const { return a.product.tiles.count; }
 
   SENNIT_DEVICE Tile at(uint32_t index) const {
-    const auto [token, weight, batch] = place_of_tile(a.product, index);
+    const auto [token, weight, batch] = a.product.tiles.at(index);
     return {(kShare == Share::kWeights ? 2 * token + rank : token) * kTokens,
             (kShare == Share::kTokens ? 2 * weight + rank : weight) * kWeights, batch};
   }

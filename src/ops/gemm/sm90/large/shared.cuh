@@ -8,16 +8,11 @@
 
 namespace sennit::gemm::sm90::large {
 
-#ifdef SENNIT_COLUMN_SCALES
-inline constexpr bool kColumnScales = true;
-#else
-inline constexpr bool kColumnScales = false;
-#endif
-
 // Each object is built for one tiling.
 inline constexpr Tiling kTiling{SENNIT_TOKENS, SENNIT_WEIGHTS,
                                 SENNIT_STAGES, static_cast<Share>(SENNIT_SHARE),
-                                SENNIT_GROUPS, kColumnScales};
+                                SENNIT_GROUPS, SENNIT_COLUMN_SCALES};
+inline constexpr bool kColumnScales = kTiling.column_scales;
 inline constexpr int kTokens = kTiling.tokens;
 inline constexpr int kWeights = kTiling.weights;
 inline constexpr int kStages = kTiling.stages;

@@ -14,10 +14,9 @@
 
 namespace sennit::gemm::sm90::swapped {
 
-template <bool kSplit>
 SENNIT_DEVICE void consume(const Arguments& a, const Split& split, Shared& shared, int warp) {
   Mainloop mainloop(a, split, shared, warp);
-  Epilogue<kSplit> epilogue(a.product, split, shared, warp);
+  Epilogue epilogue(a.product, split, shared, warp);
   gpu::TileScheduler(Tiles{a.product}).for_each_tile([&](Tile tile) {
     epilogue.prepare(tile);
     gpu::pdl_wait();
@@ -53,8 +52,7 @@ extern "C" __global__ void __maxnreg__(kRegisters) SENNIT_NAME(const __grid_cons
 
   if (warp < kConsumerWarps) {
     if constexpr (kMovesRegisters) gpu::grow_registers<168>();
-    if (a.product.splits > 1) return consume<true>(a, split, *shared, warp);
-    return consume<false>(a, split, *shared, warp);
+    return consume(a, split, *shared, warp);
   }
   if constexpr (kMovesRegisters) gpu::shrink_registers<104>();
   if (warp > kConsumerWarps + 1) {

@@ -43,7 +43,7 @@ SENNIT_DEVICE void load_operands(const Arguments& a, const Split& split, Shared&
 
 SENNIT_DEVICE void load_operands(const Arguments& a, const Split& split, Shared& shared) {
   if (casts(a)) return load_operands<true, true>(a, split, shared);
-  if (a.product.token_tiles == 1) return load_operands<false, true>(a, split, shared);
+  if (a.product.tiles.token_tiles == 1) return load_operands<false, true>(a, split, shared);
   load_operands<false, false>(a, split, shared);
 }
 

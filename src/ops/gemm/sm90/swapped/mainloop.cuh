@@ -29,19 +29,14 @@ class Mainloop {
     for (float& sum : sums) sum = 0;
     with_types(p_.b_type, p_.a_type, [&]<Type kRows, Type kColumns> {
       // The rarer types do without the longer code.
-      constexpr int kRun = kRows == Type::kE4m3 && kColumns == Type::kE4m3 ? (kGroups == 1 ? 4 : 2) : 1;
-      if (has_column_scales(p_)) {
-        Stages<true> stages{*this};
-        promote_under_next_group<kRows, kColumns, kGroups, 1>(stages, steps_, sums);
-      } else {
-        Stages<false> stages{*this};
-        promote_under_next_group<kRows, kColumns, kGroups, kRun>(stages, steps_, sums);
-      }
+      constexpr bool kIsUsual = kRows == Type::kE4m3 && kColumns == Type::kE4m3 && !kColumnScales;
+      Stages stages{*this};
+      promote_under_next_group<kRows, kColumns, kGroups, (kIsUsual ? (kGroups == 1 ? 4 : 2) : 1)>(
+          stages, steps_, sums);
     });
   }
 
  private:
-  template <bool kColumnScales>
   struct Factors {
     float2 tokens[kFragments];
     float weights[2];
@@ -52,7 +47,6 @@ class Mainloop {
     }
   };
 
-  template <bool kColumnScales>
   struct Stages {
     Mainloop& loop;
 
@@ -66,10 +60,10 @@ class Mainloop {
     SENNIT_DEVICE auto rows(uint32_t stage) const { return loop.weights_.in_stage<sizeof(Stage)>(stage); }
     SENNIT_DEVICE auto columns(uint32_t stage) const { return loop.tokens_.in_stage<sizeof(Stage)>(stage); }
 
-    SENNIT_DEVICE Factors<kColumnScales> factors(uint32_t stage, int group) const {
+    SENNIT_DEVICE Factors factors(uint32_t stage, int group) const {
       const float* all = loop.shared_.factors[stage][group];
       const int chunk = kGroups == 1 || kColumnScales ? 0 : loop.warp_ % 4 / 2;
-      Factors<kColumnScales> own;
+      Factors own;
       SENNIT_UNROLL
       for (int i = 0; i < kFragments; ++i)
         own.tokens[i] = reinterpret_cast<const float2*>(all + chunk * kTokens +

@@ -12,6 +12,7 @@ struct Tiling {
   int groups;  // in a step
   int stages;
   int scale_warps;
+  bool column_scales = false;  // each weight has its own block scales, as in MXFP8
 
   // Two warpgroups share the most work there is for a step, by halves of the tokens.
   [[nodiscard]] SENNIT_INLINE constexpr int consumer_warps() const { return tokens * groups > 128 ? 8 : 4; }

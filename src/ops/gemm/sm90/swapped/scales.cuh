@@ -24,10 +24,8 @@ class ScaleWarp {
     while (!at_.is_done()) {
       if (p_.recipe != Recipe::kBlock) {
         for_steps_of_tile([&] { publish_ones(); });
-      } else if (has_column_scales(p_)) {
-        serve_tile<true>();
       } else {
-        serve_tile<false>();
+        serve_tile();
       }
     }
   }
@@ -59,7 +57,6 @@ class ScaleWarp {
     for (int token = gpu::lane(); token < kTokens; token += kLanes) factors()[token] = 1;
   }
 
-  template <bool kColumnScales>
   SENNIT_DEVICE void serve_tile() {
     constexpr int kLoads = kColumnScales ? kWeights / kPassLines : kChunks;
     const TileLines lines{a_.product, at_.tile()};

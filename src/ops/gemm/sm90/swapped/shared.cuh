@@ -8,10 +8,12 @@
 namespace sennit::gemm::sm90::swapped {
 
 // Each object is built for one tiling.
-inline constexpr Tiling kTiling{SENNIT_TOKENS, SENNIT_GROUPS, SENNIT_STAGES, SENNIT_SCALE_WARPS};
+inline constexpr Tiling kTiling{SENNIT_TOKENS, SENNIT_GROUPS, SENNIT_STAGES, SENNIT_SCALE_WARPS,
+                                SENNIT_COLUMN_SCALES};
 inline constexpr int kTokens = kTiling.tokens;
 inline constexpr int kGroups = kTiling.groups;
 inline constexpr int kStages = kTiling.stages;
+inline constexpr bool kColumnScales = kTiling.column_scales;
 inline constexpr int kConsumerWarps = kTiling.consumer_warps();
 
 // A fragment is a warp's 16 weights by 8 tokens.
@@ -45,10 +47,6 @@ SENNIT_DEVICE gpu::Pipeline<kStages> pipeline(Shared& shared) { return {{shared.
 
 SENNIT_DEVICE bool casts(const Arguments& a) { return kTiling.casts() && a.casts != 0; }
 
-SENNIT_DEVICE bool has_column_scales(const ProductParams& p) {
-  return kGroups > 1 && p.format_b.block.lines_log2 == 0;
-}
-
 // By one thread of each of the first two warps.
 SENNIT_DEVICE void init_barriers(const Arguments& a, Shared& shared, int warp) {
   if (warp == 0) {
@@ -64,10 +62,10 @@ SENNIT_DEVICE void init_barriers(const Arguments& a, Shared& shared, int warp) {
 struct Tiles {
   const TiledProduct& p;
 
-  SENNIT_DEVICE uint32_t count() const { return p.tiles; }
+  SENNIT_DEVICE uint32_t count() const { return p.tiles.count; }
 
   SENNIT_DEVICE Tile at(uint32_t index) const {
-    const Tile place = place_of_tile(p, index);
+    const Tile place = p.tiles.at(index);
     return {place.token * kTokens, place.weight * kWeights, place.batch};
   }
 };
@@ -80,14 +78,14 @@ class StepCursor {
     find_tile();
   }
 
-  SENNIT_DEVICE bool is_done() const { return index_ >= p_.tiles; }
+  SENNIT_DEVICE bool is_done() const { return index_ >= p_.tiles.count; }
   SENNIT_DEVICE Tile tile() const { return tile_; }
   SENNIT_DEVICE int k() const { return step_ * kDepth; }
   SENNIT_DEVICE gpu::Coordinates weights() const { return gpu::Coordinates(k(), tile_.weight, tile_.batch); }
 
   // Whether at most so many steps are left, or the last tile has started if that is later.
   SENNIT_DEVICE bool is_within(int steps) const {
-    return split_.end_step - step_ <= steps && index_ + gpu::cluster_count() >= p_.tiles;
+    return split_.end_step - step_ <= steps && index_ + gpu::cluster_count() >= p_.tiles.count;
   }
 
   // Returns whether it is still in the same tile.
