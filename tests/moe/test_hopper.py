@@ -14,7 +14,7 @@ from .cases import random_case, random_layers, seeded
 
 pytestmark = pytest.mark.gpu
 
-NARROW, WIDE = "moe_sm90_narrow", "moe_sm90_wide"
+DECODE, NARROW, WIDE = "moe_sm90_decode", "moe_sm90_narrow", "moe_sm90_wide"
 # Both ends of each width, and groups of several tiles.
 COUNTS = [1, 8, 9, 16, 17, 32, 33, 48, 49, 64, 0, 65, 81, 112, 128, 129, 193, 300]
 
@@ -26,8 +26,12 @@ def _on_hopper():
 
 @pytest.mark.parametrize(
     ("kernel", "name"),
-    [(NARROW, "mxfp4")]
-    + [(kernel, name) for kernel in (NARROW, WIDE) for name in ("128x128-fp32", "row-fp32", "32x32-e8m0")],
+    [(DECODE, "mxfp4"), (NARROW, "mxfp4")]
+    + [
+        (kernel, name)
+        for kernel in (DECODE, NARROW, WIDE)
+        for name in ("128x128-fp32", "row-fp32", "32x32-e8m0")
+    ],
 )
 def test_each_width_of_tile_gives_the_same_bits(kernel, name):
     ids = torch.arange(len(COUNTS)).repeat_interleave(torch.tensor(COUNTS))
@@ -82,10 +86,17 @@ def test_a_stride_of_4_gib_goes_to_the_portable_kernel():
 
 
 def test_the_rule_and_the_launches():
-    for name, tokens, kernel in (("row-fp32", 65, NARROW), ("row-fp32", 2049, WIDE), ("mxfp4", 2049, NARROW)):
+    calls = [
+        ("mxfp4", 16, DECODE),
+        ("mxfp4", 17, NARROW),
+        ("row-fp32", 65, NARROW),
+        ("row-fp32", 2049, WIDE),
+        ("mxfp4", 2049, NARROW),
+    ]
+    for name, tokens, kernel in calls:
         arguments = random_case(name, tokens, 2, 64, 32).arguments("cuda")
         launches = launches_of(lambda arguments=arguments: moe.experts(**arguments))
-        assert launches == ["moe_portable_sort", kernel, kernel, "moe_portable_sum"]
+        assert launches == ["moe_portable_sort", kernel, kernel, *["moe_portable_sum"] * (tokens > 64)]
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "32x32-fp32"])
@@ -155,12 +166,14 @@ def test_mxfp4_takes_a_pair_with_a_scale_for_each_32(tokens):
     assert l2_error(case.run("cuda", x=(q.cuda(), scale.cuda())), case.replace(x=x).values()) <= checks.BOUND
 
 
-def test_a_block_delivers_more_results_than_it_can_note():
-    case = random_case("mxfp4", 64, 4, 2048, 32, 8)
-    expected, stream = case.run("cuda"), green_stream(8)
-    with torch.cuda.stream(stream):
-        assert_same_bits(case.run("cuda"), expected)
-    checks.assert_is_right(case, "cuda")
+@pytest.mark.parametrize(("kernel", "name"), [(DECODE, "mxfp4"), (NARROW, "mxfp4"), (WIDE, "row-fp32")])
+def test_a_block_delivers_more_results_than_it_can_note(kernel, name):
+    case = random_case(name, 64, 4, 2048, 32, 8)
+    with pack.force("moe.experts", kernel):
+        expected, stream = case.run("cuda"), green_stream(8)
+        with torch.cuda.stream(stream):
+            assert_same_bits(case.run("cuda"), expected)
+        checks.assert_is_right(case, "cuda")
 
 
 def test_weights_and_ids_that_the_last_kernel_wrote_are_read_fresh():

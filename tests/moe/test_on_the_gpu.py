@@ -18,9 +18,9 @@ from .cases import random_case, random_layers
 pytestmark = pytest.mark.gpu
 
 
-def rank_of_a_layer(tokens, **options):
+def rank_of_a_layer(tokens, name="mxfp4", **options):
     """Its x and logits, and a call that routes them and runs 8 of 16 experts and a shared one."""
-    case = random_case("mxfp4", tokens, 8, 2048, 288, shared=random_layers("128x128-e8m0", 1, 2048, 256))
+    case = random_case(name, tokens, 8, 2048, 288, shared=random_layers("128x128-e8m0", 1, 2048, 256))
     arguments, logits = case.arguments("cuda"), torch.randn(tokens, 16, device="cuda")
 
     def run():
@@ -37,9 +37,8 @@ def test_routing_is_one_launch_and_the_experts_three(tokens):
     assert len(launches_of(run)) == 4
 
 
-@pytest.mark.parametrize(("tokens", "replays"), [(1, 1000), (16, 10_000), (700, 200)])
-def test_replays_with_changing_routing_match_eager_calls(tokens, replays):
-    x, logits, run = rank_of_a_layer(tokens)
+def check_replays(name, tokens, replays):
+    x, logits, run = rank_of_a_layer(tokens, name)
     graph, result = capture(run)
     mismatches = torch.zeros((), dtype=torch.int64, device="cuda")
     for _ in range(replays):
@@ -50,6 +49,16 @@ def test_replays_with_changing_routing_match_eager_calls(tokens, replays):
     assert result.isfinite().all()
     assert result.any()
     assert mismatches.item() == 0
+
+
+@pytest.mark.parametrize(("tokens", "replays"), [(1, 1000), (16, 10_000), (40, 1000), (700, 200)])
+def test_replays_with_changing_routing_match_eager_calls(tokens, replays):
+    check_replays("mxfp4", tokens, replays)
+
+
+@each_kernel("moe.experts")
+def test_each_kernel_of_the_experts_replays(kernel):
+    check_with("moe.experts", kernel, [partial(check_replays, "128x128-fp32", each, 20) for each in (3, 200)])
 
 
 @pytest.mark.parametrize("tokens", [2, 64, 300])

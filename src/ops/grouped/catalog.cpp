@@ -40,7 +40,7 @@ Description<Call> describe() {
                         .probes = {{32, 4096, 4096, 1}, {sm90::kMostGroups + 1, 4096, 4096, 1}},
                         .layout_headers = layout_headers()}};
   op.spec.layout_headers.emplace_back("ops/grouped/sm90/arguments.h");
-  op.add(sm90::product_kernel("fp8_sm90_grouped", "ops/grouped/sm90/grouped.cu", /*is_wide=*/true),
+  op.add(sm90::product_kernel("fp8_sm90_grouped", "ops/grouped/sm90/grouped.cu", sm90::kWideRows),
          launch_on_hopper);
   op.add(portable::product_kernel("fp8_portable_grouped", "ops/grouped/portable/grouped.cu"),
          launch_portable);

@@ -21,6 +21,7 @@ enum Column : size_t { kFormat = 3, kTokens };
 // The host does not know how many of the ids are this rank's. In today's models an expert gets 2% to 3% of
 // the tokens, so up to here its rows fit a narrow tile.
 constexpr int kMostNarrowTokens = 2048;
+constexpr int kMostDecodeTokens = 16;
 
 pack::OpSpec spec_of(const char* name) {
   pack::OpSpec op{.name = name,
@@ -29,7 +30,10 @@ pack::OpSpec spec_of(const char* name) {
                                  {.name = "width"},
                                  {.name = "format", .labels = {"fp8", "mxfp4"}},
                                  {.name = "tokens", .most = SENNIT_MOE_MAX_TOKENS, .batch = true}},
-                  .probes = {{32, 4096, 2048, 0, 100}, {32, 4096, 2048, 0, 8192}, {32, 4096, 2048, 1, 8192}},
+                  .probes = {{32, 4096, 2048, 0, 1},
+                             {32, 4096, 2048, 0, 100},
+                             {32, 4096, 2048, 0, 8192},
+                             {32, 4096, 2048, 1, 8192}},
                   .layout_headers = grouped::layout_headers()};
   op.layout_headers.insert(op.layout_headers.end(),
                            {"core/strided.h", "ops/common/ids.h", "ops/quantize/params.h", "ops/moe/params.h",
@@ -77,17 +81,21 @@ void launch_portable(const pack::LoadedKernel& kernel, const Call& call) {
 
 Description<Call> describe_products() {
   Description<Call> op{spec_of("moe.experts")};
-  const auto on_hopper = [](const std::string& name, bool is_wide) {
-    return grouped::sm90::product_kernel(name, "ops/moe/sm90/experts.cu", is_wide);
+  const auto on_hopper = [](const std::string& name, int most_rows) {
+    return grouped::sm90::product_kernel(name, "ops/moe/sm90/experts.cu", most_rows);
   };
-  pack::KernelSpec wide = on_hopper("moe_sm90_wide", true);
+  pack::KernelSpec wide = on_hopper("moe_sm90_wide", grouped::sm90::kWideRows);
   wide.accepts = [accepts = wide.accepts](const pack::Shape& shape) {
     return shape[kFormat] == 0 && accepts(shape);
   };
   wide.suits = [](const pack::Shape& shape, int) { return shape[kTokens] > kMostNarrowTokens; };
   wide.rule = fmt::format("FP8 alone, and over {} tokens", kMostNarrowTokens);
   op.add(std::move(wide), sm90::launch);
-  op.add(on_hopper("moe_sm90_narrow", false), sm90::launch);
+  pack::KernelSpec decode = on_hopper("moe_sm90_decode", grouped::sm90::kUnit);
+  decode.suits = [](const pack::Shape& shape, int) { return shape[kTokens] <= kMostDecodeTokens; };
+  decode.rule = fmt::format("at most {} tokens", kMostDecodeTokens);
+  op.add(std::move(decode), sm90::launch);
+  op.add(on_hopper("moe_sm90_narrow", grouped::sm90::kNarrowRows), sm90::launch);
   op.add(grouped::portable::product_kernel("moe_portable_product", "ops/moe/portable/experts.cu"),
          launch_portable);
   return op;

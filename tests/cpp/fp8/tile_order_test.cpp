@@ -10,7 +10,7 @@ namespace sennit::gemm::sm90 {
 namespace {
 
 TEST(Divisor, IsExactNextToEachMultiple) {
-  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937 random(0);  // NOLINT(cert-msc32-c, cert-msc51-cpp): tests must repeat
   const auto of_any_length = [&] { return static_cast<uint32_t>(random() >> random() % 32); };
   for (int i = 0; i < 100'000; ++i) {
     const uint32_t by = std::max(of_any_length(), 1U);

@@ -35,7 +35,7 @@ class GroupedKernel {
     });
   }
 
-  SENNIT_DEVICE static void finish() {}
+  SENNIT_DEVICE static void before_tile(int) {}
 
  private:
   const GroupedParams& p_;

@@ -74,13 +74,13 @@ bool has_narrow_strides(const Operand& operand) {
   return std::max(operand.line_stride, of_scales * gemm::scale_bytes(operand.format.type)) <= UINT32_MAX;
 }
 
-pack::KernelSpec product_kernel(const std::string& name, const char* source, bool is_wide) {
+pack::KernelSpec product_kernel(const std::string& name, const char* source, int most_rows) {
   return {.name = name,
           .source = source,
-          .defines = {fmt::format("SENNIT_WIDE={:d}", is_wide), "SENNIT_NAME=" + name},
+          .defines = {fmt::format("SENNIT_MOST_ROWS={}", most_rows), "SENNIT_NAME=" + name},
           .features = {"fp8_convert", "pdl", "tma", "cp_async", "setmaxnreg", "wgmma"},
           .targets = {"sm_90a"},
-          .threads = static_cast<unsigned>(threads_for(is_wide)),
+          .threads = static_cast<unsigned>(threads_for(most_rows)),
           .shared_bytes = kSharedBytes,
           .accepts = [](const pack::Shape& shape) { return shape[0] <= kMostGroups && shape.back() == 0; },
           .suits = pack::always,

@@ -8,7 +8,7 @@
 namespace sennit::grouped::sm90 {
 
 // A shape starts with the groups, and ends with 1 unless all operands have narrow strides.
-pack::KernelSpec product_kernel(const std::string& name, const char* source, bool is_wide);
+pack::KernelSpec product_kernel(const std::string& name, const char* source, int most_rows);
 bool has_narrow_strides(const Operand& operand);
 
 struct LayerShape {

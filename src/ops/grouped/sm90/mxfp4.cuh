@@ -30,8 +30,7 @@ struct BoxCodes {
       publish_offsets(largest * kOnes, to);
       return {Promotion::kFolded, ue8m0_value(largest - kHeadroom)};
     }
-    const uint32_t of_weights = __vmaxu4(
-        __vmaxu4(__vmaxu4(groups[0], groups[1]), __vmaxu4(groups[2], groups[3])), kLeastCode * kOnes);
+    const uint32_t of_weights = largest_of_each_weight();
     reinterpret_cast<uint32_t*>(to.largest)[gpu::lane()] = of_weights;
     const bool is_far = gpu::lanes_any(publish_offsets(of_weights, to));
     return {may_fold && !is_far && largest != kNanCode ? Promotion::kByWeight : Promotion::kByGroup, 1};
@@ -52,6 +51,15 @@ struct BoxCodes {
     SENNIT_UNROLL
     for (const uint32_t word : groups.values) halves = extreme(halves, word, word * 256);
     return extreme(halves, halves, halves * 65536) >> 24U;
+  }
+
+  // Likewise byte by byte, and at least kLeastCode.
+  SENNIT_DEVICE uint32_t largest_of_each_weight() const {
+    const auto of_upper_bytes = [&](uint32_t factor) {
+      return __vimax3_u16x2(__vimax3_u16x2(groups[0] * factor, groups[1] * factor, groups[2] * factor),
+                            groups[3] * factor, kLeastCode * kOnes);
+    };
+    return __byte_perm(of_upper_bytes(256), of_upper_bytes(1), 0x7351);
   }
 
   // Returns whether any is over kMostOffset.

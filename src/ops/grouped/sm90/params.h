@@ -12,8 +12,13 @@ inline constexpr int kBox = 128;            // weights that TMA brings at once. 
 inline constexpr int kSharedBytes = 227 << 10;
 inline constexpr int kMostGroups = 1024;  // of the first layer
 
-// There are two kernels, for few rows and for many. The last warpgroup of each has the producers.
-SENNIT_INLINE constexpr int threads_for(bool is_wide) { return is_wide ? 384 : 640; }
+// A kernel is built for one of these, as the most rows of a tile. A group's rows are dealt out in units.
+inline constexpr int kUnit = 16;
+inline constexpr int kNarrowRows = 64;
+inline constexpr int kWideRows = 128;
+
+// The last warpgroup has the producers.
+SENNIT_INLINE constexpr int threads_for(int most_rows) { return most_rows == kWideRows ? 384 : 640; }
 
 // A split tile's parts meet in a workspace.
 inline constexpr int kMostParts = 132;  // of all tiles together

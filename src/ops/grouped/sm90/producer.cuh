@@ -76,7 +76,7 @@ class Producer {
       SENNIT_UNROLL
       for (int box = 0; box < 2; ++box) {
         const float factor = gemm::decode_scale(of_boxes[box], layer.weight_scales.format.type);
-        RowLoader::publish_scales(layer, of_rows, {factor, factor}, scales().rows[box]);
+        RowLoader::publish_scales(layer, false, of_rows, {factor, factor}, scales().rows[box]);
       }
       return;
     }
@@ -84,7 +84,7 @@ class Producer {
     for (int group = 0; group < (layer.promotion == Promotion::kByGroup ? kGroups : 1); ++group) {
       if (group > 0) rows_.load_scales(layer, false, span.k + group * kGroup, of_rows);
       weights.copy(span.k + group * kGroup, scales().weights[group]);
-      RowLoader::publish_scales(layer, of_rows, {1, 1}, scales().rows[group]);
+      RowLoader::publish_scales(layer, false, of_rows, {1, 1}, scales().rows[group]);
     }
   }
 
@@ -105,12 +105,12 @@ class Producer {
         shared_.promotions[ring_.index][box][step] = promotion;
         return factor;
       };
-      RowLoader::publish_scales(layer, of_rows, {fold(0), fold(1)}, scales().rows[box]);
+      RowLoader::publish_scales(layer, true, of_rows, {fold(0), fold(1)}, scales().rows[box]);
     }
     SENNIT_NO_UNROLL
     for (int group = 1; has_fine_rows && group < kGroups; ++group) {
       rows_.load_scales(layer, true, span.k + group * kGroup, of_rows);
-      RowLoader::publish_scales(layer, of_rows, {1, 1}, scales().rows[group]);
+      RowLoader::publish_scales(layer, true, of_rows, {1, 1}, scales().rows[group]);
     }
   }
 
@@ -141,7 +141,7 @@ class Producer {
     if (gpu::elect_one()) {
       const bool is_read_once = p_.streams_weights != 0 && job.is_alone;
       uint64_t& full = shared_.full[ring_.index];
-      SENNIT_UNROLL
+      SENNIT_NO_UNROLL
       for (int box = 0; box < 2; ++box) {
         const gpu::Coordinates at(span.is_double ? span.k / 2 : span.k,
                                   job.across * layer.pitch + box * layer.second_box, job.group);

@@ -9,12 +9,13 @@
 //   rows_of(shared, group)
 //   line_of(row)                           where a row lies in its operand
 //   copy_tags(tile, tags)                  by a warp, with cp.async
-//   write(tile, tags, epilogue), finish()  by the consumers
+//   before_tile(rows)                      by the consumers, and with 0 after the last
+//   write(tile, tags, epilogue)            by the consumers
 #pragma once
 
 #include "ops/grouped/sm90/producer.cuh"
 
-#if SENNIT_WIDE
+#if SENNIT_MOST_ROWS == 128
 #include "ops/grouped/sm90/wide/consumer.cuh"
 #else
 #include "ops/grouped/sm90/narrow/consumer.cuh"
@@ -33,12 +34,12 @@ SENNIT_DEVICE void consume(const Product& p, Kernel& kernel, Shared& shared, int
     const int rows = gpu::uniform(first.rows);
     const int count = gpu::uniform(first.steps);
     const int layer = gpu::uniform(first.layer);
-    if (rows == 0) break;
+    kernel.before_tile(rows);
+    if (rows == 0) return;
     consumer.run(p, p.layers[layer], rows, count, [&](Epilogue& epilogue) {
       kernel.write(shared.tiles[ring.index], shared.tags[ring.index], epilogue);
     });
   }
-  kernel.finish();
 }
 
 SENNIT_DEVICE Shared& own_shared() {

@@ -17,7 +17,8 @@ class RowLoader {
   SENNIT_DEVICE void find(const Job& job, bool is_double, LineOf line_of) {
     SENNIT_UNROLL
     for (int i = 0; i < kEach; ++i) {
-      const int row = (is_double ? i % 2 : i) * kLanes + gpu::afresh(gpu::lane());
+      if (!can_exist(i * kLanes, is_double)) continue;
+      const int row = row_at(i * kLanes, is_double) + gpu::afresh(gpu::lane());
       lines_[i] = line_of(job.first_row + min(row, job.rows - 1));
     }
   }
@@ -38,7 +39,7 @@ class RowLoader {
       const int end = rows + (is_double ? half * kPlaces / 2 : 0);
       SENNIT_UNROLL
       for (int place = half * kPlaces / 2; place < (half + 1) * kPlaces / 2; place += kUnit) {
-        if (place >= end) break;
+        if (!can_exist(place, is_double) || place >= end) break;
         uint32_t lines[kUnit / kAtOnce];
         SENNIT_UNROLL
         for (int i = 0; i < kUnit / kAtOnce; ++i)
@@ -57,19 +58,31 @@ class RowLoader {
       const ScaleColumn<false> column(layer.row_scales, 0,
                                       min(k + (is_double ? half * kDepth : 0), layer.k - 1));
       SENNIT_UNROLL
-      for (int i = 2 * half; i < 2 * half + 2; ++i) bits[i] = column.load(lines_[i]);
+      for (int i = 2 * half; i < 2 * half + 2; ++i) {
+        if (can_exist(i * kLanes, is_double)) bits[i] = column.load(lines_[i]);
+      }
     }
   }
 
   // Times a factor for each half of the places.
-  SENNIT_DEVICE static void publish_scales(const Layer& layer, const Bits& bits, float2 factors, float* to) {
+  SENNIT_DEVICE static void publish_scales(const Layer& layer, bool is_double, const Bits& bits,
+                                           float2 factors, float* to) {
     SENNIT_UNROLL
-    for (int i = 0; i < kEach; ++i)
+    for (int i = 0; i < kEach; ++i) {
+      if (!can_exist(i * kLanes, is_double)) continue;
       to[i * kLanes + gpu::lane()] =
           gemm::decode_scale(bits[i], layer.row_scales.format.type) * (i < 2 ? factors.x : factors.y);
+    }
   }
 
  private:
+  SENNIT_DEVICE static int row_at(int place, bool is_double) {
+    return is_double ? place % (kPlaces / 2) : place;
+  }
+  SENNIT_DEVICE static bool can_exist(int place, bool is_double) {
+    return row_at(place, is_double) < kMostRows;
+  }
+
   uint32_t lines_[kEach];
 };
 

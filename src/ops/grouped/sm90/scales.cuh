@@ -74,12 +74,12 @@ class WeightScales {
     codes[0] = codes[1] = {};
     SENNIT_NO_UNROLL
     for (int weight = 0; weight < 4; ++weight) {
+      const auto own = load_groups(k, {first[0] + weight, first[1] + weight});
       SENNIT_UNROLL
       for (int box = 0; box < 2; ++box) {
-        const uint32_t own = load_groups(k, first[box] + weight);
         SENNIT_UNROLL
         for (int group = 0; group < kGroups; ++group)
-          codes[box].groups[group] = __byte_perm(codes[box].groups[group], own, 0x4321 + 0x1000 * group);
+          codes[box].groups[group] = __byte_perm(codes[box].groups[group], own[box], 0x4321 + 0x1000 * group);
       }
     }
   }
@@ -90,15 +90,21 @@ class WeightScales {
   }
   SENNIT_DEVICE int first_of(int box) const { return job_.across * layer_.pitch + box * layer_.second_box; }
 
-  // One weight's four codes of a step.
-  SENNIT_DEVICE uint32_t load_groups(int k, int weight) const {
-    if (layer_.code_words == CodeWords::kOfGroups)
-      return column(min(k, layer_.k - kDepth)).load_as<uint32_t>(weight);
-    uint32_t word = 0;
+  // The four codes of a step, for one weight of each box.
+  SENNIT_DEVICE gpu::Vector<uint32_t, 2> load_groups(int k, const int (&weights)[2]) const {
+    if (layer_.code_words == CodeWords::kOfGroups) {
+      const ScaleColumn words = column(min(k, layer_.k - kDepth));
+      return {words.load_as<uint32_t>(weights[0]), words.load_as<uint32_t>(weights[1])};
+    }
+    gpu::Vector<uint32_t, 2> words{};
     SENNIT_UNROLL
-    for (int group = 0; group < kGroups; ++group)
-      word = __byte_perm(word, column(k + group * kGroup).load_as<uint8_t>(weight), 0x4321);
-    return word;
+    for (int group = 0; group < kGroups; ++group) {
+      const ScaleColumn bytes = column(k + group * kGroup);
+      SENNIT_UNROLL
+      for (int box = 0; box < 2; ++box)
+        words[box] = __byte_perm(words[box], bytes.load_as<uint8_t>(weights[box]), 0x4321);
+    }
+    return words;
   }
 
   const Layer& layer_;

@@ -11,17 +11,15 @@ using gemm::kGroup;
 using gpu::kLanes;
 
 inline constexpr int kStages = 4;
-inline constexpr bool kWide = SENNIT_WIDE != 0;  // each object is built as one of the two kernels
-inline constexpr int kThreads = threads_for(kWide);
+inline constexpr int kMostRows = SENNIT_MOST_ROWS;  // of a tile
+inline constexpr bool kWide = kMostRows == kWideRows;
+inline constexpr int kThreads = threads_for(kMostRows);
 inline constexpr int kConsumers = kThreads - kStages * kLanes;  // threads
 inline constexpr int kGroups = kDepth / kGroup;
 
-// A group's rows are dealt out to its tiles in units.
-inline constexpr int kUnit = 16;
-inline constexpr int kMostRows = kWide ? 128 : 64;
 inline constexpr int kPlaces = 128;  // for rows, in a stage. A second step has the second half.
 
-// Only the narrow kernel has MXFP4. A stage then holds two steps.
+// Only the narrow kernels have MXFP4. A stage then holds two steps.
 SENNIT_DEVICE bool is_mxfp4(const Layer& layer) { return !kWide && layer.weight_type == Type::kE2m1Pair; }
 
 // What is made from it is not kept through a tile, where no register is free.

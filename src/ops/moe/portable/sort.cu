@@ -1,5 +1,6 @@
 // What comes before the products, on any GPU: the first blocks list each group's slots, and the others make
 // the tokens ready. It sets all the state that the products read, so a replay finds nothing of the last run.
+#include "gpu/code_order.cuh"
 #include "gpu/pdl.cuh"
 #include "gpu/scan.cuh"
 #include "ops/moe/portable/params.h"
@@ -162,11 +163,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   __shared__ Counts counts;
   const ExpertsParams& p = gpu::in_place(given);
   const int block = static_cast<int>(blockIdx.x);
-  if (const int later = block - sorters(p); later >= 0)
+  SENNIT_FIRST_UNLESS (block < sorters(p)) {
+    const int later = block - sorters(p);
     return has_few_tokens(p) ? prepare_pieces<1>(p, later) : prepare_pieces<kMostRuns>(p, later);
+  }
   const int ids = p.tokens * p.top_k;
-  if (ids <= kThreads) return Sorter<1>(p, block).run(counts);
-  if (ids <= 4 * kThreads) return Sorter<4>(p, block).run(counts);
+  SENNIT_FIRST_UNLESS (ids > kThreads) return Sorter<1>(p, block).run(counts);
+  SENNIT_FIRST_UNLESS (ids > 4 * kThreads) return Sorter<4>(p, block).run(counts);
   Sorter<kBatchIds / kThreads>(p, block).run(counts);
 }
 

@@ -14,8 +14,11 @@ static_assert(kSumColumns == 2 * kBox && kSumColumns == kLanes * kRun);
 // has delivered and settles that at its end, since each trip to memory would hold up the next tile.
 class Deliveries {
  public:
-  SENNIT_DEVICE static void note(const ExpertsParams& p, const Tile& tile, const int32_t* slots) {
-    if (count() + gpu::uniform(tile.rows) > sizeof(Shared::notes) / sizeof(uint32_t)) settle(p);
+  SENNIT_DEVICE static bool has_room(int rows) {
+    return count() + rows <= sizeof(Shared::notes) / sizeof(uint32_t);
+  }
+
+  SENNIT_DEVICE static void note(const Tile& tile, const int32_t* slots) {
     if (const int row = own() - add_to_count(tile.rows); row >= 0 && row < tile.rows)
       own_shared().notes[own()] = slots[row] * kMostAcross + tile.across;
   }

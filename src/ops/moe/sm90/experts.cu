@@ -38,7 +38,7 @@ class ExpertsKernel {
   }
 
   SENNIT_DEVICE int line_of(int row) const {
-    return is_gate_up() ? static_cast<uint32_t>(p_.sorted[row]) / p_.token_slots() : row;
+    return is_gate_up() ? a_.token_slots.into(p_.sorted[row]) : row;
   }
 
   SENNIT_DEVICE void copy_tags(const Tile& tile, int32_t* slots) const {
@@ -48,16 +48,18 @@ class ExpertsKernel {
       gpu::copy_word_async(slots + row, p_.sorted + tile.first_row + row);
   }
 
+  SENNIT_DEVICE void before_tile(int rows) const {
+    if (p_.down_sums != 0 && (rows == 0 || !Deliveries::has_room(rows))) Deliveries::settle(p_);
+  }
+
   SENNIT_DEVICE void write(const Tile& tile, const int32_t* slots, Epilogue& epilogue) const {
     if (is_gate_up()) return HWriter(p_, tile).write(epilogue);
     const uint32_t hidden = p_.hidden;
     const int left = tile.across * kSumColumns;
     epilogue.store_bf16(p_.results + left, hidden - left,
                         [&](int row) { return uint64_t{static_cast<uint32_t>(slots[row])} * hidden; });
-    if (p_.down_sums != 0) Deliveries::note(p_, tile, slots);
+    if (p_.down_sums != 0) Deliveries::note(tile, slots);
   }
-
-  SENNIT_DEVICE void finish() { Deliveries::settle(p_); }
 
  private:
   static constexpr int kCountedEach = 2;

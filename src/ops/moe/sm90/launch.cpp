@@ -60,7 +60,8 @@ Arguments arguments(device::Device& gpu, int blocks, const ProductCall& call) {
                       .split_rows = p.batch_invariant != 0 ? 0 : p.split_rows(),
                       .partials = p.partials,
                       .tickets = p.tickets + (is_down ? kTickets / 2 : 0)},
-          .call = call};
+          .call = call,
+          .token_slots = Divisor::of(p.token_slots())};
 }
 
 }  // namespace

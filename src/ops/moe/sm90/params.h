@@ -9,6 +9,7 @@ namespace sennit::moe::sm90 {
 struct Arguments {
   grouped::sm90::Product product;  // its second layer is the shared expert
   ProductCall call;
+  Divisor token_slots;
 };
 
 }  // namespace sennit::moe::sm90

@@ -26,7 +26,7 @@ class Epilogue {
   // Stores the tile's first `columns`, a multiple of 8. A row starts at out + start_of(row).
   template <class StartOf>
   SENNIT_DEVICE void store_bf16(uint16_t* out, int columns, StartOf start_of) {
-    if (rows_ <= kUnit) return store_one_unit(out, columns, start_of);
+    if (kMostRows == kUnit || rows_ <= kUnit) return store_one_unit(out, columns, start_of);
     has_staged_ = true;
     constexpr int kRowBytes = kBox * 2;
     const int lane = thread() % kLanes;
@@ -48,10 +48,10 @@ class Epilogue {
   // Calls use(row, the first box's run, the second's), in whole warps. Rows past the last hold anything.
   template <class Use>
   SENNIT_DEVICE void for_each_pair_of_runs(Use use) {
-    static_assert(kMostRows == 2 * kRoundRows && kConsumers == kRoundRows * kRowLanes);
+    static_assert(kMostRows <= 2 * kRoundRows && kConsumers == kRoundRows * kRowLanes);
     has_staged_ = true;
     SENNIT_NO_UNROLL
-    for (int first = 0; first < rows_; first += kRoundRows) {
+    for (int first = 0; first < min(rows_, kMostRows); first += kRoundRows) {
       sync_consumers();
       first == 0 ? turn<0>() : turn<kRoundRows>();
       sync_consumers();
@@ -119,7 +119,7 @@ class Epilogue {
     };
     float* const halves[2]{own(0), own(1)};
     SENNIT_UNROLL
-    for (int done = 0; done < kRoundRows; done += 8) {
+    for (int done = 0; done < min(kRoundRows, kMostRows - kFirst); done += 8) {
       if (done > 0 && kFirst + done >= rows_) break;
       SENNIT_UNROLL
       for (int i = 0; i < 4; ++i) halves[i / 2][(done + i % 2) * kBox] = sums_[(kFirst + done) / 2 + i];

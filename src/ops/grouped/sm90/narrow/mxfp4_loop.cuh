@@ -95,7 +95,7 @@ class Mxfp4Loop : Steps {
   // A load from shared memory queues behind such a wgmma, so it comes first. The widest tile has no registers
   // for the next step's.
   SENNIT_DEVICE void add_folded_steps(Narrow narrow) const {
-    constexpr bool kIsRoomy = kRows < kMostRows;
+    constexpr bool kIsRoomy = kRows < kNarrowRows;
     SENNIT_UNROLL_BY((kIsRoomy ? 2 : 1))
     for (int step = 0; step < 2; ++step) {
       const Wide weights = widened(kIsRoomy ? narrow : load(step));

@@ -14,7 +14,7 @@ SENNIT_DEVICE bool add_parts(const Product& p, const Tile& tile, Shared& shared,
   Quad* first = reinterpret_cast<Quad*>(p.partials) + tile.first_part * quads + thread();
   const auto for_each_quad = [&](auto use) {
     SENNIT_UNROLL
-    for (int eight = 0; eight < kMostSplitRows / 8; ++eight) {
+    for (int eight = 0; eight < min(kMostSplitRows, kMostRows) / 8; ++eight) {
       if (eight * 8 >= tile.rows) break;
       use(first + eight * kConsumers, sums + eight * 4);
     }
