@@ -24,6 +24,15 @@ def _on_hopper():
     need_hopper_kernels()
 
 
+@pytest.fixture(params=[DECODE, NARROW])
+def _each_narrow_kernel(request):
+    with pack.force("moe.experts", request.param):
+        yield
+
+
+on_each_narrow_kernel = pytest.mark.usefixtures("_each_narrow_kernel")
+
+
 @pytest.mark.parametrize(
     ("kernel", "name"),
     [(DECODE, "mxfp4"), (NARROW, "mxfp4")]
@@ -43,6 +52,7 @@ def test_each_width_of_tile_gives_the_same_bits(kernel, name):
     assert_same_bits(case.tokens(slice(50)).run("cuda", batch_invariant=True), whole[:50])
 
 
+@on_each_narrow_kernel
 @pytest.mark.parametrize("name", ["128x128-e8m0", "32x32-e8m0"])
 @pytest.mark.parametrize("tokens", [9, 32, 64, 128])
 def test_the_blocks_of_a_slow_shared_expert_sit_out_waves(tokens, name):
@@ -85,20 +95,24 @@ def test_a_stride_of_4_gib_goes_to_the_portable_kernel():
     assert pack.last_kernel() == "fp8_portable_grouped"
 
 
-def test_the_rule_and_the_launches():
-    calls = [
-        ("mxfp4", 16, DECODE),
-        ("mxfp4", 17, NARROW),
-        ("row-fp32", 65, NARROW),
-        ("row-fp32", 2049, WIDE),
-        ("mxfp4", 2049, NARROW),
-    ]
-    for name, tokens, kernel in calls:
-        arguments = random_case(name, tokens, 2, 64, 32).arguments("cuda")
-        launches = launches_of(lambda arguments=arguments: moe.experts(**arguments))
-        assert launches == ["moe_portable_sort", kernel, kernel, *["moe_portable_sum"] * (tokens > 64)]
+@pytest.mark.parametrize(
+    ("name", "experts", "tokens", "kernel"),
+    [
+        ("mxfp4", 2, 16, DECODE),
+        ("mxfp4", 2, 17, NARROW),
+        ("row-fp32", 32, 64, DECODE),
+        ("row-fp32", 40, 65, NARROW),
+        ("row-fp32", 2, 2049, WIDE),
+        ("mxfp4", 2, 2049, NARROW),
+    ],
+)
+def test_the_rule_and_the_launches(name, experts, tokens, kernel):
+    arguments = random_case(name, tokens, experts, 64, 32).arguments("cuda")
+    launches = launches_of(lambda: moe.experts(**arguments))
+    assert launches == ["moe_portable_sort", kernel, kernel, *["moe_portable_sum"] * (tokens > 64)]
 
 
+@on_each_narrow_kernel
 @pytest.mark.parametrize("name", ["mxfp4", "32x32-fp32"])
 @pytest.mark.parametrize("tokens", [1, 9, 30])
 def test_few_tiles_are_split_unless_batch_invariant(name, tokens):
@@ -111,12 +125,14 @@ def test_few_tiles_are_split_unless_batch_invariant(name, tokens):
     assert_same_bits(case.run("cuda", batch_invariant=True), among_many[:tokens])
 
 
+@on_each_narrow_kernel
 def test_a_rows_bits_do_not_depend_on_its_place_among_its_experts():
     """The sort lists them in any order. Here they make two tiles, of which one is short enough to split."""
     case = random_case("128x128-fp32", 72, 1, 4096, 256, 1)
     assert_same_bits(case.tokens(torch.arange(72).flip(0)).run("cuda").flip(0), case.run("cuda"))
 
 
+@on_each_narrow_kernel
 @pytest.mark.parametrize("between_weights", [0, 40])
 @pytest.mark.parametrize("within_a_step", [0, 11, 12])
 def test_each_promotion_changes_no_value(within_a_step, between_weights):
@@ -127,12 +143,14 @@ def test_each_promotion_changes_no_value(within_a_step, between_weights):
     checks.assert_down_comes_out_unchanged(exponents, "cuda", fp8.e4m3("cuda"))
 
 
+@on_each_narrow_kernel
 @pytest.mark.parametrize("least", [-125, 110])
 def test_scales_at_the_ends_of_e8m0(least):
     exponents = least + torch.randint(4, (128, 4), generator=seeded(0))
     checks.assert_down_comes_out_unchanged(exponents, "cuda", fp8.e4m3("cuda"))
 
 
+@on_each_narrow_kernel
 def test_small_blocks_count_beside_large_ones_that_are_folded_with_them():
     """x is zero under the large ones."""
     case = random_case("mxfp4", 6, 2, 256, 64)
@@ -141,6 +159,7 @@ def test_small_blocks_count_beside_large_ones_that_are_folded_with_them():
     checks.assert_is_right(case.replace(x=case.x * ~is_large, layers=layers), "cuda")
 
 
+@on_each_narrow_kernel
 def test_a_nan_scale_reaches_its_own_column_alone():
     case = random_case("mxfp4", 4, 1, 256, 256)
     expected = case.run("cuda")
@@ -150,6 +169,7 @@ def test_a_nan_scale_reaches_its_own_column_alone():
     assert l2_error(got[:, others], expected[:, others].double()) <= checks.BOUND
 
 
+@on_each_narrow_kernel
 @pytest.mark.parametrize(("hidden", "width"), [(384, 128), (288, 160)])
 def test_mxfp4_scales_as_a_c_caller_may_have_them(hidden, width):
     case = random_case("mxfp4", 20, 3, hidden, width)
@@ -157,6 +177,7 @@ def test_mxfp4_scales_as_a_c_caller_may_have_them(hidden, width):
     assert_same_bits(case.run("cuda", weights=moe.Experts(tensors)), case.run("cuda"))
 
 
+@on_each_narrow_kernel
 @pytest.mark.parametrize("tokens", [5, 300])
 def test_mxfp4_takes_a_pair_with_a_scale_for_each_32(tokens):
     case = random_case("mxfp4", tokens, hidden=416).with_few_bits()
@@ -176,6 +197,7 @@ def test_a_block_delivers_more_results_than_it_can_note(kernel, name):
         checks.assert_is_right(case, "cuda")
 
 
+@on_each_narrow_kernel
 def test_weights_and_ids_that_the_last_kernel_wrote_are_read_fresh():
     """The products read them ahead of their own wait."""
     cases = [random_case("128x128-fp32", 8, 4, 1024, 256) for _ in range(2)]
@@ -200,6 +222,7 @@ def test_weights_and_ids_that_the_last_kernel_wrote_are_read_fresh():
         assert_same_bits(result.cpu(), expected[turn % 2])
 
 
+@on_each_narrow_kernel
 @pytest.mark.parametrize("tokens", [1, 16])
 def test_a_chain_of_overlapping_launches_that_rewrites_the_ids(tokens):
     arguments = random_case("mxfp4", tokens, 16, 1024, 256, 4).arguments("cuda")

@@ -16,12 +16,17 @@ namespace {
 
 static_assert(SENNIT_MOE_MAX_EXPERTS == grouped::sm90::kMostGroups);
 
-enum Column : size_t { kFormat = 3, kTokens };
+enum Column : size_t { kExperts, kFormat = 3, kTokens };
 
 // The host does not know how many of the ids are this rank's. In today's models an expert gets 2% to 3% of
 // the tokens, so up to here its rows fit a narrow tile.
 constexpr int kMostNarrowTokens = 2048;
-constexpr int kMostDecodeTokens = 16;
+
+// The decode kernel reads and widens an expert's weights again for each 16 of its rows. Among many experts,
+// few have more.
+bool suits_decode(const pack::Shape& shape, int) {
+  return shape[kTokens] <= std::clamp<int64_t>(2 * shape[kExperts], grouped::sm90::kUnit, 64);
+}
 
 pack::OpSpec spec_of(const char* name) {
   pack::OpSpec op{.name = name,
@@ -92,8 +97,8 @@ Description<Call> describe_products() {
   wide.rule = fmt::format("FP8 alone, and over {} tokens", kMostNarrowTokens);
   op.add(std::move(wide), sm90::launch);
   pack::KernelSpec decode = on_hopper("moe_sm90_decode", grouped::sm90::kUnit);
-  decode.suits = [](const pack::Shape& shape, int) { return shape[kTokens] <= kMostDecodeTokens; };
-  decode.rule = fmt::format("at most {} tokens", kMostDecodeTokens);
+  decode.suits = suits_decode;
+  decode.rule = "up to 16 tokens, or up to 64 if there are half as many experts";
   op.add(std::move(decode), sm90::launch);
   op.add(on_hopper("moe_sm90_narrow", grouped::sm90::kNarrowRows), sm90::launch);
   op.add(grouped::portable::product_kernel("moe_portable_product", "ops/moe/portable/experts.cu"),

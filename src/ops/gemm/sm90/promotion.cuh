@@ -8,14 +8,20 @@
 
 namespace sennit::gemm::sm90 {
 
-// Calls use.operator()<kRows, kColumns>() with the types of a wgmma's two sides.
-template <class Use>
+SENNIT_DEVICE int sides_in_e5m2(Type rows, Type columns) {
+  return (rows == Type::kE4m3 ? 0 : 1) + (columns == Type::kE4m3 ? 0 : 1);
+}
+
+// Calls use.operator()<kRows, kColumns>() with the types of a wgmma's two sides. Usually both are e4m3.
+template <bool kUsual, class Use>
 SENNIT_DEVICE void with_types(Type rows, Type columns, Use use) {
-  if (rows == Type::kE4m3 && columns == Type::kE4m3)
-    return use.template operator()<Type::kE4m3, Type::kE4m3>();
-  if (rows == Type::kE4m3) return use.template operator()<Type::kE4m3, Type::kE5m2>();
-  if (columns == Type::kE4m3) return use.template operator()<Type::kE5m2, Type::kE4m3>();
-  use.template operator()<Type::kE5m2, Type::kE5m2>();
+  if constexpr (kUsual) {
+    use.template operator()<Type::kE4m3, Type::kE4m3>();
+  } else {
+    if (rows == Type::kE4m3) return use.template operator()<Type::kE4m3, Type::kE5m2>();
+    if (columns == Type::kE4m3) return use.template operator()<Type::kE5m2, Type::kE4m3>();
+    use.template operator()<Type::kE5m2, Type::kE5m2>();
+  }
 }
 
 // Starts the product of one of a step's kGroups groups.

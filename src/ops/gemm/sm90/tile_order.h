@@ -20,7 +20,7 @@ struct TileOrder {
   uint32_t token_tiles;  // a pair of blocks counts as one tile
   Divisor weight_tiles;  // of one batch
   Divisor band_tiles;
-  Divisor last_band;  // its height, if that is less than kBand
+  Divisor last_band;  // the token tiles after the last whole band
 
   static constexpr TileOrder of(uint32_t token_tiles, uint32_t weight_tiles, uint32_t batches) {
     const uint32_t columns = weight_tiles * batches;

@@ -1,4 +1,4 @@
-// The Hopper grouped product: persistent and warp-specialised. It is built as a narrow kernel and a wide one.
+// The Hopper grouped product: persistent and warp-specialised. It is built with narrow tiles or wide ones.
 //
 //   consumers          multiply a tile's rows by two boxes of 128 weights, then write it.
 //   4 producer warps   find the tiles, load the weights by TMA, gather the rows, and add the scales.
@@ -15,7 +15,7 @@
 
 #include "ops/grouped/sm90/producer.cuh"
 
-#if SENNIT_MOST_ROWS == 128
+#if SENNIT_MOST_ROWS == 128  // kWide
 #include "ops/grouped/sm90/wide/consumer.cuh"
 #else
 #include "ops/grouped/sm90/narrow/consumer.cuh"

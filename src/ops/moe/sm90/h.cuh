@@ -19,7 +19,7 @@ class HWriter {
         left_(tile.across * kBox),
         columns_((is_shared_ ? p.shared.width : p.routed.width) - left_) {}
 
-#if SENNIT_MOST_ROWS == 128
+#if SENNIT_MOST_ROWS == 128  // kWide
 
   // A lane has the gate and up of its own values, and a row lies in four lanes.
   SENNIT_DEVICE void write(const Epilogue& epilogue) const {

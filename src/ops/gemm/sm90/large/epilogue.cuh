@@ -103,8 +103,8 @@ class Epilogue {
     for (int i = 0; i < kValues; ++i) {
       SENNIT_UNROLL
       for (int wave = 0; wave < kWaves; ++wave) {
-        const int row = row_of(warp_, wave, i);
-        use(sums[wave][i], terms.token_scales[row], terms.weights[column_of(i)]);
+        const int row = row_of(warp_, wave, i, gpu::lane());
+        use(sums[wave][i], terms.token_scales[row], terms.weights[column_of(i, gpu::lane())]);
       }
     }
   }
@@ -132,21 +132,22 @@ class Epilogue {
     const auto quad_index = [](int token, int quad) {
       return token * kQuadsPerToken + (quad ^ token % kQuadsPerToken);
     };
+    const int lane = gpu::afresh(gpu::lane());
     float* slot = reinterpret_cast<float*>(shared_.slots[warp_][0]);
     SENNIT_UNROLL
     for (int first = 0; first < kWaves * kValues; first += kColumns / 2) {
       __syncwarp();
       SENNIT_UNROLL
       for (int i = 0; i < kColumns / 2; ++i) {
-        const int token = row_of(0, 0, i);
-        const int weight = column_of(i);
+        const int token = row_of(0, 0, i, lane);
+        const int weight = column_of(i, lane);
         slot[quad_index(token, weight / 4) * 4 + weight % 4] = sums[first / kValues][first % kValues + i];
       }
       __syncwarp();
       const uint32_t row = first / kValues * kWaveRows + warp_ * 16;
       const uint32_t column = first % kValues * 2;
       SENNIT_NO_UNROLL
-      for (int i = gpu::lane(); i < 16 * kColumns / 4; i += kLanes) {
+      for (int i = lane; i < 16 * kColumns / 4; i += kLanes) {
         const int token = i / kQuadsPerToken;
         const int quad = i % kQuadsPerToken;
         TileLines{a_.product, tile}.store(writer_, row + token, column + quad * 4,

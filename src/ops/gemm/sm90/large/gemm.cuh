@@ -9,6 +9,7 @@
 // So nothing waits for a block that is not running, and a launch leaves no state for a replay to find.
 #pragma once
 
+#include "gpu/code_order.cuh"
 #include "ops/gemm/sm90/large/epilogue.cuh"
 #include "ops/gemm/sm90/large/producer.cuh"
 #include "ops/gemm/sm90/large/scales.cuh"
@@ -48,7 +49,7 @@ SENNIT_DEVICE void produce(const Arguments& a, const Work<Tiles>& work, Shared& 
   scales.finish();
 }
 
-template <class Tiles>
+template <bool kUsual, class Tiles>
 SENNIT_DEVICE void consume(const Arguments& a, const Work<Tiles>& work, Shared& shared, int warp) {
   if (a.store_by_tma != 0 && threadIdx.x == 0) gpu::prefetch_map(a.out);
   gpu::pdl_sync();
@@ -57,7 +58,7 @@ SENNIT_DEVICE void consume(const Arguments& a, const Work<Tiles>& work, Shared& 
   const bool split = !kPaired && a.product.splits > 1;  // then each cluster has one tile
   Sums sums;
   work.for_each_tile_as_warp([&](Tile tile) {
-    mainloop.run(sums, [&](int wave) { epilogue.stage(sums, wave); }, [&] { epilogue.drain(); });
+    mainloop.run<kUsual>(sums, [&](int wave) { epilogue.stage(sums, wave); }, [&] { epilogue.drain(); });
     if (!split || add_splits(a.product, work, shared, warp, sums)) epilogue.write(tile, sums);
   });
   epilogue.finish(sums);
@@ -80,13 +81,15 @@ SENNIT_DEVICE void gemm(const Arguments& a) {
   __syncthreads();
   if constexpr (kPaired) gpu::cluster_sync();
 
-  if (warp >= kConsumerWarps) {
+  SENNIT_FIRST_UNLESS (warp < kConsumerWarps) {
     if constexpr (kMovesRegisters) gpu::shrink_registers<kProducerRegisters>();
-    produce(a, work, *shared, warp - kConsumerWarps);
-  } else {
-    if constexpr (kMovesRegisters) gpu::grow_registers<kConsumerRegisters>();
-    consume(a, work, *shared, warp);
+    return produce(a, work, *shared, warp - kConsumerWarps);
   }
+  if constexpr (kMovesRegisters) gpu::grow_registers<kConsumerRegisters>();
+  // Each has its own epilogue, so that the usual one need not lie behind the other types' mainloops.
+  SENNIT_FIRST_UNLESS (sides_in_e5m2(a.product.call.a_type, a.product.call.b_type) > 0)
+    return consume</*kUsual=*/true>(a, work, *shared, warp);
+  consume</*kUsual=*/false>(a, work, *shared, warp);
 }
 
 }  // namespace sennit::gemm::sm90::large

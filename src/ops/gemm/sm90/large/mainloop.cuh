@@ -9,11 +9,11 @@ namespace sennit::gemm::sm90::large {
 
 using Sums = float[kWaves][kValues];
 
-// Where value `i` of this thread lies in the tile.
-SENNIT_DEVICE int row_of(int warp, int wave, int i) {
-  return wave * kWaveRows + warp * 16 + gpu::lane() / 4 + i % 4 / 2 * 8;
+// Where value `i` of a thread lies in the tile.
+SENNIT_DEVICE int row_of(int warp, int wave, int i, int lane) {
+  return wave * kWaveRows + warp * 16 + lane / 4 + i % 4 / 2 * 8;
 }
-SENNIT_DEVICE int column_of(int i) { return i / 4 * 8 + gpu::lane() % 4 * 2 + i % 2; }
+SENNIT_DEVICE int column_of(int i, int lane) { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
 
 class Mainloop {
  public:
@@ -23,19 +23,18 @@ class Mainloop {
         shared_(shared),
         rows_(gpu::MatrixDescriptor::of(shared.stages[0].tokens[warp / 4 * 64]).kept()),
         columns_(gpu::MatrixDescriptor::of(shared.stages[0].weights).kept()),
-        first_token_(gpu::from_lane(row_of(warp, 0, 0), gpu::lane())) {}
+        first_token_(gpu::from_lane(row_of(warp, 0, 0, gpu::lane()), gpu::lane())) {}
 
   // Without kOverlaps, it calls last_use(wave) before it overwrites that wave's sums, and then after() at
   // each step. Both run under a wgmma.
-  template <class LastUse, class After>
+  template <bool kUsual, class LastUse, class After>
   SENNIT_DEVICE void run(Sums& sums, LastUse last_use, After after) {
     if constexpr (kOverlaps) {
       SENNIT_UNROLL
       for (float& sum : sums[0]) sum = 0;
     }
-    with_types(p_.a_type, p_.b_type, [&]<Type kRows, Type kColumns> {
+    with_types<kUsual>(p_.a_type, p_.b_type, [&]<Type kRows, Type kColumns> {
       // The rarer types do without the longer code.
-      constexpr bool kUsual = kRows == Type::kE4m3 && kColumns == Type::kE4m3;
       if constexpr (kOverlaps) {
         constexpr int kRun = !kUsual ? 1 : kGroups == 1 ? 8 : 4;
         promote_under_next_group<kRows, kColumns, kGroups, kRun>(*this, steps_, sums[0]);

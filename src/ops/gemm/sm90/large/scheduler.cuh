@@ -13,7 +13,7 @@ struct DenseTiles {
   SENNIT_DEVICE uint32_t count() const { return a.product.tiles.count; }
 
   SENNIT_DEVICE Tile at(uint32_t index) const {
-    const auto [token, weight, batch] = a.product.tiles.at(index);
+    const auto [token, weight, batch] = gpu::afresh(a.product.tiles).at(index);
     return {(kShare == Share::kWeights ? 2 * token + rank : token) * kTokens,
             (kShare == Share::kTokens ? 2 * weight + rank : weight) * kWeights, batch};
   }

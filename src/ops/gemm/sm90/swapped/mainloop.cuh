@@ -27,16 +27,20 @@ class Mainloop {
   SENNIT_DEVICE void run(Sums& sums) {
     SENNIT_UNROLL
     for (float& sum : sums) sum = 0;
-    with_types(p_.b_type, p_.a_type, [&]<Type kRows, Type kColumns> {
-      // The rarer types do without the longer code.
-      constexpr bool kIsUsual = kRows == Type::kE4m3 && kColumns == Type::kE4m3 && !kColumnScales;
-      Stages stages{*this};
-      promote_under_next_group<kRows, kColumns, kGroups, (kIsUsual ? (kGroups == 1 ? 4 : 2) : 1)>(
-          stages, steps_, sums);
-    });
+    sides_in_e5m2(p_.b_type, p_.a_type) == 0 ? add_steps</*kUsual=*/true>(sums)
+                                             : add_steps</*kUsual=*/false>(sums);
   }
 
  private:
+  template <bool kUsual>
+  SENNIT_DEVICE void add_steps(Sums& sums) {
+    constexpr int kRun = !kUsual ? 1 : kGroups == 1 ? 4 : 2;  // the rarer types do without the longer code
+    with_types<kUsual>(p_.b_type, p_.a_type, [&]<Type kRows, Type kColumns> {
+      Stages stages{*this};
+      promote_under_next_group<kRows, kColumns, kGroups, kRun>(stages, steps_, sums);
+    });
+  }
+
   struct Factors {
     float2 tokens[kFragments];
     float weights[2];

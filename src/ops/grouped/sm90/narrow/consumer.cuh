@@ -1,4 +1,4 @@
-// The narrow kernel's consumers: four warpgroups, which each have 64 weights on wgmma's wide side.
+// The narrow kernels' consumers: four warpgroups, which each have 64 weights on wgmma's wide side.
 //
 // The host does not know whether a group has one row or thousands. So each tile takes the narrowest wgmma
 // that covers its rows, on which no sum depends.
