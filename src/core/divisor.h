@@ -1,4 +1,4 @@
-// Division by a number that the host knows. A GPU's own takes a tenth of a microsecond, and 20 instructions.
+// Division by a number that is known ahead. A GPU's own takes a tenth of a microsecond, and 20 instructions.
 #pragma once
 
 #include "core/host_device.h"
@@ -10,7 +10,9 @@ struct Divisor {
   uint32_t inverse;
 
   // Nothing may be divided by one of 0.
-  static constexpr Divisor of(uint32_t value) { return {value, value == 0 ? 0 : UINT32_MAX / value}; }
+  SENNIT_INLINE static constexpr Divisor of(uint32_t value) {
+    return {value, value == 0 ? 0 : UINT32_MAX / value};
+  }
 
   // The estimate is at most 1 too low, for any number.
   [[nodiscard]] SENNIT_INLINE constexpr uint32_t into(uint32_t number) const {

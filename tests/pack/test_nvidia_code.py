@@ -11,9 +11,6 @@ from .tools import KERNEL, compile_object
 
 _SIZED = 4  # the format of a record that has a kernel's index and a value
 STACK_BYTES, REGISTERS = 0x12, 0x2F  # spilled registers lie on the stack
-# Tensor-core products, loads of tiles, exponentials and hardware barriers.
-_STEPS = {0x03C: "HMMA", 0x1B4: "UTMALDG", 0x108: "MUFU", 0x11D: "BAR"}
-
 each_target = pytest.mark.parametrize("target", ["sm_90a", "sm_100f", "sm_120f"])
 
 
@@ -21,12 +18,19 @@ def section(path, name):
     return bytes.fromhex("".join(re.findall(r"^0x\w+ (.{35})", llvm("readelf", "-x", name, path), re.M)))
 
 
-def offsets_of_steps(path, kernel, opcodes=_STEPS):
+def instructions(path, kernel):
+    """Each one's offset, opcode and upper half."""
+    halves = struct.iter_unpack("<QQ", section(path, f".text.{kernel}"))
+    return [(16 * index, low & 0x1FF, high) for index, (low, high) in enumerate(halves)]
+
+
+def offsets_of_steps(path, kernel):
+    """Of the tensor-core products, loads of tiles, exponentials and hardware barriers."""
     found = collections.defaultdict(list)
-    for index, (low, high) in enumerate(struct.iter_unpack("<QQ", section(path, f".text.{kernel}"))):
-        step = opcodes.get(low & 0x1FF)
+    for offset, opcode, high in instructions(path, kernel):
+        step = {0x03C: "HMMA", 0x1B4: "UTMALDG", 0x108: "MUFU", 0x11D: "BAR"}.get(opcode)
         if step and (step != "MUFU" or high >> 10 & 0xF == 2):  # MUFU.EX2
-            found[step].append(16 * index)
+            found[step].append(offset)
     return found
 
 
@@ -74,30 +78,31 @@ def test_a_launch_prefetches_the_roles_that_every_token_waits_for(target, source
                 assert min(each for each in barriers if each > end) < 64 << 10, kernel
 
 
-def hopper_object(kernel):
-    (entry,) = (own for own in packed("sm_90a")["objects"] if kernel in own["kernels"])
-    return SHIPPED / entry["file"]
-
-
 @pytest.mark.parametrize(
     "kernel",
     [
+        "moe_portable_sort",
         "moe_sm90_decode",
         *(f"fp8_sm90_{tile}" for tile in ("16x64", "32x64", "64x64", "16x64_k32", "64x64_k32")),
     ],
 )
-def test_a_launch_prefetches_the_whole_of_a_decode_steps_product(kernel):
-    assert 0 < len(section(hopper_object(kernel), f".text.{kernel}")) <= 64 << 10
+def test_a_launch_prefetches_the_whole_of_a_decode_steps_kernel(kernel):
+    (entry,) = (own for own in packed("sm_90a")["objects"] if kernel in own["kernels"])
+    assert 0 < len(section(SHIPPED / entry["file"], f".text.{kernel}")) <= 64 << 10
 
 
-@pytest.mark.parametrize("tile", ["64x96", "64x128", "128x64", "128x128", "128x128_pair_m", "128x64_k32"])
-def test_a_launch_prefetches_the_large_gemms_producers_and_its_usual_consumers(tile):
-    """The stores of tiles are in two epilogues alike, of which the first is the usual types'."""
-    kernel = f"fp8_sm90_{tile}"
-    steps = offsets_of_steps(hopper_object(kernel), kernel, {0x1B4: "UTMALDG", 0x1B5: "UTMASTG"})
-    loads, stores = steps["UTMALDG"], steps["UTMASTG"]
-    assert max(loads) < min(stores)
-    assert stores[len(stores) // 2 - 1] < 64 << 10
+def test_the_large_gemm_has_its_producers_first_and_e5m2_last():
+    objects = [own for own in packed("sm_90a")["objects"] if own["source"] == "ops/gemm/sm90/large/gemm.cu"]
+    assert objects
+    for own in objects:
+        (kernel,) = own["kernels"]
+        steps = []
+        for _, opcode, high in instructions(SHIPPED / own["file"], kernel):
+            product = "e5m2" if high >> 12 & 3 else "e4m3"
+            if step := {0x1B4: "load", 0x1F3: product, 0x1B5: "store"}.get(opcode):  # UTMALDG, QGMMA, UTMASTG
+                steps.append(step)
+        assert list(dict.fromkeys(steps)) == ["load", "e4m3", "store", "e5m2"], kernel
+        assert steps.count("load") == steps.index("e4m3"), kernel
 
 
 def test_a_planted_stack_is_seen(tmp_path):

@@ -8,8 +8,10 @@
 
 namespace sennit::gemm::sm90 {
 
-SENNIT_DEVICE int sides_in_e5m2(Type rows, Type columns) {
-  return (rows == Type::kE4m3 ? 0 : 1) + (columns == Type::kE4m3 ? 0 : 1);
+// e5m2 if either side is, and else e4m3.
+SENNIT_DEVICE Type rarer_type(const ProductParams& p) {
+  static_assert(Type::kE5m2 > Type::kE4m3);
+  return static_cast<Type>(max(static_cast<int>(p.a_type), static_cast<int>(p.b_type)));
 }
 
 // Calls use.operator()<kRows, kColumns>() with the types of a wgmma's two sides. Usually both are e4m3.

@@ -1,6 +1,5 @@
 // What comes before the products, on any GPU: the first blocks list each group's slots, and the others make
 // the tokens ready. It sets all the state that the products read, so a replay finds nothing of the last run.
-#include "gpu/code_order.cuh"
 #include "gpu/pdl.cuh"
 #include "gpu/scan.cuh"
 #include "ops/moe/portable/params.h"
@@ -15,8 +14,7 @@ struct Counts {
 };
 
 // A sorter counts all ids, and lists a range of them. A group's come in any order, since a row's bits do not
-// depend on its place. A thread has kEach ids of a batch, or of the only one if that is short.
-template <int kEach>
+// depend on its place.
 class Sorter {
  public:
   SENNIT_DEVICE Sorter(const ExpertsParams& p, int index) : p_(p), index_(index), batches_(id_batches(p)) {
@@ -28,7 +26,9 @@ class Sorter {
   SENNIT_DEVICE void run(Counts& counts) const {
     uint32_t* next = counts.next;
     uint32_t* later = counts.later;
+    SENNIT_NO_UNROLL
     for (int group = thread(); group <= p_.experts; group += kThreads) next[group] = later[group] = 0;
+    const Divisor top_k = Divisor::of(p_.top_k);
     __syncthreads();
     gpu::pdl_sync_if_supported();
     for_each_id(0, batches_, [&](int batch, int, int group) {
@@ -46,13 +46,15 @@ class Sorter {
     }
     __syncthreads();
     for_each_id(first_, end_, [&](int, int id, int group) {
-      p_.sorted[gpu::count_in_block(next[group])] = p_.has_shared != 0 ? id + id / p_.top_k : id;
+      p_.sorted[gpu::count_in_block(next[group])] = id + p_.has_shared * top_k.into(id);
     });
     if (p_.has_shared != 0) {
+      SENNIT_NO_UNROLL
       for (int token = index_ * kThreads + thread(); token < p_.tokens; token += sorters(p_) * kThreads)
         p_.sorted[next[p_.experts] + token] = token * p_.token_slots() + p_.top_k;
     }
     if (index_ != 0 || p_.tickets == nullptr) return;
+    SENNIT_NO_UNROLL
     for (int i = thread(); i < kTickets; i += kThreads) p_.tickets[i] = 0;
   }
 
@@ -61,6 +63,15 @@ class Sorter {
 
   // Calls use(batch, the id's index, its group) for this thread's ids that are not skipped.
   template <class Use>
+  SENNIT_DEVICE void for_each_id(int first, int end, Use use) const {
+    const int ids = p_.tokens * p_.top_k;
+    if (ids <= kThreads) return for_each_id<1>(first, end, use);
+    if (ids <= 4 * kThreads) return for_each_id<4>(first, end, use);
+    for_each_id<kBatchIds / kThreads>(first, end, use);
+  }
+
+  // A thread has kEach ids of a batch, or of the only one if that is short.
+  template <int kEach, class Use>
   SENNIT_DEVICE void for_each_id(int first, int end, Use use) const {
     SENNIT_NO_UNROLL
     for (int batch = first; batch < end; ++batch) {
@@ -163,14 +174,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   __shared__ Counts counts;
   const ExpertsParams& p = gpu::in_place(given);
   const int block = static_cast<int>(blockIdx.x);
-  SENNIT_FIRST_UNLESS (block < sorters(p)) {
-    const int later = block - sorters(p);
+  if (const int later = block - sorters(p); later >= 0)
     return has_few_tokens(p) ? prepare_pieces<1>(p, later) : prepare_pieces<kMostRuns>(p, later);
-  }
-  const int ids = p.tokens * p.top_k;
-  SENNIT_FIRST_UNLESS (ids > kThreads) return Sorter<1>(p, block).run(counts);
-  SENNIT_FIRST_UNLESS (ids > 4 * kThreads) return Sorter<4>(p, block).run(counts);
-  Sorter<kBatchIds / kThreads>(p, block).run(counts);
+  Sorter(p, block).run(counts);
 }
 
 }  // namespace sennit::moe::portable

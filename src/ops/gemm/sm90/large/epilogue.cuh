@@ -132,7 +132,7 @@ class Epilogue {
     const auto quad_index = [](int token, int quad) {
       return token * kQuadsPerToken + (quad ^ token % kQuadsPerToken);
     };
-    const int lane = gpu::afresh(gpu::lane());
+    const int lane = gpu::afresh(gpu::lane()) & (kLanes - 1);  // the mask tells the compiler its range
     float* slot = reinterpret_cast<float*>(shared_.slots[warp_][0]);
     SENNIT_UNROLL
     for (int first = 0; first < kWaves * kValues; first += kColumns / 2) {

@@ -87,7 +87,7 @@ SENNIT_DEVICE void gemm(const Arguments& a) {
   }
   if constexpr (kMovesRegisters) gpu::grow_registers<kConsumerRegisters>();
   // Each has its own epilogue, so that the usual one need not lie behind the other types' mainloops.
-  SENNIT_FIRST_UNLESS (sides_in_e5m2(a.product.call.a_type, a.product.call.b_type) > 0)
+  SENNIT_FIRST_UNLESS (rarer_type(a.product.call) > Type::kE4m3)
     return consume</*kUsual=*/true>(a, work, *shared, warp);
   consume</*kUsual=*/false>(a, work, *shared, warp);
 }

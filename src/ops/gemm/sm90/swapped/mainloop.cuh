@@ -27,8 +27,8 @@ class Mainloop {
   SENNIT_DEVICE void run(Sums& sums) {
     SENNIT_UNROLL
     for (float& sum : sums) sum = 0;
-    sides_in_e5m2(p_.b_type, p_.a_type) == 0 ? add_steps</*kUsual=*/true>(sums)
-                                             : add_steps</*kUsual=*/false>(sums);
+    if (rarer_type(p_) == Type::kE4m3) return add_steps</*kUsual=*/true>(sums);
+    add_steps</*kUsual=*/false>(sums);
   }
 
  private:
