@@ -73,6 +73,8 @@ SENNIT_DEVICE void promote_under_next_group(Stages& stages, int left, float (&su
     };
     SENNIT_UNROLL
     for (int i = 0; i < kAhead; ++i) start(i);
+    // Or ptxas may put the wait for the factors between a lone group's wgmmas, which costs a tenth.
+    if constexpr (kParts == 1) __syncwarp();
     SENNIT_UNROLL
     for (int i = 0; i < kParts; ++i) {
       const uint32_t stage = stage_of[i / kGroups];
