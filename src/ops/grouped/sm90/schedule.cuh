@@ -46,7 +46,7 @@ struct Job : Tile {
 // For a whole warp. The second layer comes first, and tiles are numbered across before down, so that blocks
 // which run together share their rows and their weights.
 //
-// The narrow kernel splits along K a last wave that would leave half of the blocks idle. That is the only
+// A narrow kernel splits along K a last wave that would leave half of the blocks idle. That is the only
 // wave where few experts are live. Where a tile of the second layer takes as long as several others, its
 // block sits out the waves that follow.
 class Schedule {

@@ -45,6 +45,9 @@ class Epilogue {
   static constexpr int kAcross = kWeights / kPiece;
   static constexpr int kSlots = kWaves * kAcross;
 
+  // What is made from it is not kept through a tile. The mask tells the compiler its range.
+  SENNIT_DEVICE static int fresh_lane() { return gpu::afresh(gpu::lane()) & (kLanes - 1); }
+
   SENNIT_DEVICE void reclaim_slots() {
     if (gpu::elect_one()) gpu::wait_for_tile_stores();
     __syncwarp();
@@ -99,12 +102,13 @@ class Epilogue {
   // Calls use(sum, its token's scale, its weight's terms).
   template <class Use>
   SENNIT_DEVICE void for_each_value(const Terms& terms, Sums& sums, Use use) const {
+    const int lane = fresh_lane();
     SENNIT_UNROLL
     for (int i = 0; i < kValues; ++i) {
       SENNIT_UNROLL
       for (int wave = 0; wave < kWaves; ++wave) {
-        const int row = row_of(warp_, wave, i, gpu::lane());
-        use(sums[wave][i], terms.token_scales[row], terms.weights[column_of(i, gpu::lane())]);
+        const int row = row_of(warp_, wave, i, lane);
+        use(sums[wave][i], terms.token_scales[row], terms.weights[column_of(i, lane)]);
       }
     }
   }
@@ -132,7 +136,7 @@ class Epilogue {
     const auto quad_index = [](int token, int quad) {
       return token * kQuadsPerToken + (quad ^ token % kQuadsPerToken);
     };
-    const int lane = gpu::afresh(gpu::lane()) & (kLanes - 1);  // the mask tells the compiler its range
+    const int lane = fresh_lane();
     float* slot = reinterpret_cast<float*>(shared_.slots[warp_][0]);
     SENNIT_UNROLL
     for (int first = 0; first < kWaves * kValues; first += kColumns / 2) {

@@ -1,4 +1,4 @@
-// From the narrow kernel's sums to its output, or to runs of eight neighbours in a row.
+// From a narrow kernel's sums to its output, or to runs of eight neighbours in a row.
 #pragma once
 
 #include "gpu/runs.cuh"

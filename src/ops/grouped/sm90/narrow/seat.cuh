@@ -1,4 +1,4 @@
-// Where a consumer thread of the narrow kernel works.
+// Where a consumer thread of a narrow kernel works.
 #pragma once
 
 #include "ops/grouped/sm90/steps.cuh"
