@@ -100,8 +100,9 @@ def test_a_stride_of_4_gib_goes_to_the_portable_kernel():
     [
         ("mxfp4", 2, 16, DECODE),
         ("mxfp4", 2, 17, NARROW),
-        ("row-fp32", 32, 64, DECODE),
-        ("row-fp32", 40, 65, NARROW),
+        ("row-fp32", 256, 64, DECODE),
+        ("row-fp32", 255, 64, NARROW),
+        ("row-fp32", 300, 65, NARROW),
         ("row-fp32", 2, 2049, WIDE),
         ("mxfp4", 2, 2049, NARROW),
     ],

@@ -83,7 +83,18 @@ def test_a_launch_prefetches_the_roles_that_every_token_waits_for(target, source
     [
         "moe_portable_sort",
         "moe_sm90_decode",
-        *(f"fp8_sm90_{tile}" for tile in ("16x64", "32x64", "64x64", "16x64_k32", "64x64_k32")),
+        *(
+            f"fp8_sm90_{tile}"
+            for tile in (
+                "16x64",
+                "32x64",
+                "64x64",
+                "16x64_k32",
+                "64x64_k32",
+                "16x64_columns_k32",
+                "64x64_columns_k32",
+            )
+        ),
     ],
 )
 def test_a_launch_prefetches_the_whole_of_a_decode_steps_kernel(kernel):

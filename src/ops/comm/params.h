@@ -92,14 +92,14 @@ struct Params {
   }
 };
 
-// A small divisor of numbers below 2^20. A GPU divides slowly.
-struct Divisor {
+// Of numbers below 2^20, for which it takes fewer instructions than a Divisor.
+struct SmallDivisor {
   static constexpr uint32_t kShift = 31;
 
   uint32_t value;
   uint32_t reciprocal;
 
-  static constexpr Divisor of(uint32_t value) { return {value, ceil_div(1U << kShift, value)}; }
+  static constexpr SmallDivisor of(uint32_t value) { return {value, ceil_div(1U << kShift, value)}; }
 
   [[nodiscard]] SENNIT_INLINE constexpr uint32_t into(uint32_t number) const {
     return static_cast<uint32_t>(uint64_t{number} * reciprocal >> kShift);
@@ -133,9 +133,9 @@ struct Records {
 
   // Ranks may differ in the rest.
   uint32_t segment_pieces;
-  uint32_t quiet;    // whether so many warps await packets that each polls only one
-  Divisor segments;  // of a record
-  Divisor peers;
+  uint32_t quiet;         // whether so many warps await packets that each polls only one
+  SmallDivisor segments;  // of a record
+  SmallDivisor peers;
   uint32_t all_segments;  // with those of the tokens that a peer has fewer than the busiest rank
   uint32_t receivers;     // the blocks of the Hopper boundary that take them
 };

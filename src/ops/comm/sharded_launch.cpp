@@ -72,8 +72,8 @@ void cut_segments(Records& r, const Channel& c, uint32_t blocks) {
   uint32_t segments = 0;
   for (Records::Section& section : r.sections)
     section.first_segment = std::exchange(segments, segments + ceil_div(section.pieces, r.segment_pieces));
-  r.segments = Divisor::of(segments);
-  r.peers = Divisor::of(std::max(c.world - 1, 1));
+  r.segments = SmallDivisor::of(segments);
+  r.peers = SmallDivisor::of(std::max(c.world - 1, 1));
   r.all_segments = records * segments;
   const uint32_t own_tokens = r.first_tokens[c.rank + 1] - r.first_tokens[c.rank];
   r.receivers =

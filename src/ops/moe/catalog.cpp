@@ -4,6 +4,7 @@
 #include <sennit/moe.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "ops/grouped/catalog.h"
 #include "ops/grouped/portable/launch.h"
@@ -22,10 +23,10 @@ enum Column : size_t { kExperts, kFormat = 3, kTokens };
 // the tokens, so up to here its rows fit a narrow tile.
 constexpr int kMostNarrowTokens = 2048;
 
-// The decode kernel reads and widens an expert's weights again for each 16 of its rows. Among many experts,
-// few have more.
+// The decode kernel reads and widens an expert's weights again for each 16 of its rows, and a shared expert
+// has one for each token. That costs more than the kernel gains, unless there are many other experts.
 bool suits_decode(const pack::Shape& shape, int) {
-  return shape[kTokens] <= std::clamp<int64_t>(2 * shape[kExperts], grouped::sm90::kUnit, 64);
+  return shape[kTokens] <= std::clamp<int64_t>(shape[kExperts] / 4, grouped::sm90::kUnit, 64);
 }
 
 pack::OpSpec spec_of(const char* name) {
@@ -86,21 +87,22 @@ void launch_portable(const pack::LoadedKernel& kernel, const Call& call) {
 
 Description<Call> describe_products() {
   Description<Call> op{spec_of("moe.experts")};
+  using grouped::sm90::kNarrowRows, grouped::sm90::kUnit, grouped::sm90::kWideRows;
   const auto on_hopper = [](const std::string& name, int most_rows) {
     return grouped::sm90::product_kernel(name, "ops/moe/sm90/experts.cu", most_rows);
   };
-  pack::KernelSpec wide = on_hopper("moe_sm90_wide", grouped::sm90::kWideRows);
+  pack::KernelSpec wide = on_hopper("moe_sm90_wide", kWideRows);
   wide.accepts = [accepts = wide.accepts](const pack::Shape& shape) {
     return shape[kFormat] == 0 && accepts(shape);
   };
   wide.suits = [](const pack::Shape& shape, int) { return shape[kTokens] > kMostNarrowTokens; };
   wide.rule = fmt::format("FP8 alone, and over {} tokens", kMostNarrowTokens);
-  op.add(std::move(wide), sm90::launch);
-  pack::KernelSpec decode = on_hopper("moe_sm90_decode", grouped::sm90::kUnit);
+  op.add(std::move(wide), std::bind_front(sm90::launch, kWideRows));
+  pack::KernelSpec decode = on_hopper("moe_sm90_decode", kUnit);
   decode.suits = suits_decode;
-  decode.rule = "up to 16 tokens, or up to 64 if there are half as many experts";
-  op.add(std::move(decode), sm90::launch);
-  op.add(on_hopper("moe_sm90_narrow", grouped::sm90::kNarrowRows), sm90::launch);
+  decode.rule = "up to 16 tokens, or up to 64 if there are 4 experts for each";
+  op.add(std::move(decode), std::bind_front(sm90::launch, kUnit));
+  op.add(on_hopper("moe_sm90_narrow", kNarrowRows), std::bind_front(sm90::launch, kNarrowRows));
   op.add(grouped::portable::product_kernel("moe_portable_product", "ops/moe/portable/experts.cu"),
          launch_portable);
   return op;

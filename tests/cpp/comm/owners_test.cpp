@@ -17,7 +17,7 @@ TEST(CommOwners, TheReciprocalDividesEverySpanOfAnInboxExactly) {
 // A sharded boundary's segments are at most those of the widest record, for each token of seven peers.
 TEST(CommDivisor, DividesEverySegmentExactly) {
   for (uint32_t value = 1; value <= 256; ++value) {
-    const Divisor divisor = Divisor::of(value);
+    const SmallDivisor divisor = SmallDivisor::of(value);
     for (uint32_t quotient = 1; quotient <= kMaxChunks * kMaxRanks; ++quotient) {
       ASSERT_EQ(divisor.into(quotient * value - 1), quotient - 1) << value;
       ASSERT_EQ(divisor.into(quotient * value), quotient) << value;

@@ -141,8 +141,9 @@ class Producer {
     if (gpu::elect_one()) {
       const bool is_read_once = p_.streams_weights != 0 && job.is_alone;
       uint64_t& full = shared_.full[ring_.index];
-      SENNIT_NO_UNROLL  // this is inlined six times, and the decode kernel must fit in 64 KiB
-          for (int box = 0; box < 2; ++box) {
+      // This is inlined six times, and the decode kernel must fit in 64 KiB.
+      SENNIT_NO_UNROLL
+      for (int box = 0; box < 2; ++box) {
         const gpu::Coordinates at(span.is_double ? span.k / 2 : span.k,
                                   job.across * layer.pitch + box * layer.second_box, job.group);
         uint8_t* to = shared_.stages[ring_.index].boxes[box];

@@ -34,7 +34,7 @@ grouped::sm90::Layer layer_of(device::Device& gpu, const ProductCall& call, cons
 
 // How many more routed tiles would fit in the time of a shared one, while the weights are streamed. Its bytes
 // decide, and with scales for each 32 of K its rows too.
-uint32_t waves_of_rest(const ProductCall& call) {
+uint32_t waves_of_rest(const ProductCall& call, int most_rows) {
   const ExpertsParams& p = call.params;
   if (p.has_shared == 0 || p.tokens > kMostTokensStreamed) return 0;
   const auto cost = [&](const Weights& weights, int rows) {
@@ -44,10 +44,11 @@ uint32_t waves_of_rest(const ProductCall& call) {
     const int weight = operand.is_mxfp4() ? 1 : is_fine ? std::clamp(ceil_div(rows, 16) + 1, 2, 5) : 2;
     return weight * (is_down ? weights.width : p.hidden);
   };
-  return std::clamp(cost(p.shared, p.tokens) / std::max(cost(p.routed, 1), 1) - 1, 0, kMostWavesOfRest);
+  return std::clamp(cost(p.shared, std::min(p.tokens, most_rows)) / std::max(cost(p.routed, 1), 1) - 1, 0,
+                    kMostWavesOfRest);
 }
 
-Arguments arguments(device::Device& gpu, int blocks, const ProductCall& call) {
+Arguments arguments(device::Device& gpu, int blocks, int most_rows, const ProductCall& call) {
   const ExpertsParams& p = call.params;
   const bool is_down = call.layer == Layers::kDown;
   return {.product = {.layers = {layer_of(gpu, call, p.routed, p.experts),
@@ -56,7 +57,7 @@ Arguments arguments(device::Device& gpu, int blocks, const ProductCall& call) {
                       .blocks = Divisor::of(blocks),
                       .early_stages = is_down ? 4U : 2U,  // more would hold up the sort
                       .streams_weights = p.tokens <= kMostTokensStreamed ? 1 : 0,
-                      .waves_of_rest = waves_of_rest(call),
+                      .waves_of_rest = waves_of_rest(call, most_rows),
                       .split_rows = p.batch_invariant != 0 ? 0 : p.split_rows(),
                       .partials = p.partials,
                       .tickets = p.tickets + (is_down ? kTickets / 2 : 0)},
@@ -66,10 +67,10 @@ Arguments arguments(device::Device& gpu, int blocks, const ProductCall& call) {
 
 }  // namespace
 
-void launch(const pack::LoadedKernel& kernel, const Call& call) {
+void launch(int most_rows, const pack::LoadedKernel& kernel, const Call& call) {
   const ExpertsParams p = with_needed_copies(call.params);
-  const Arguments gate_up = arguments(call.gpu, call.sm_count, {p, Layers::kGateUp});
-  const Arguments down = arguments(call.gpu, call.sm_count, {p, Layers::kDown});
+  const Arguments gate_up = arguments(call.gpu, call.sm_count, most_rows, {p, Layers::kGateUp});
+  const Arguments down = arguments(call.gpu, call.sm_count, most_rows, {p, Layers::kDown});
   const TokensCall tokens{call.gpu, call.stream, call.sm_count, p};
   call.sort.launch(tokens);
   for (const Arguments* each : {&gate_up, &down})

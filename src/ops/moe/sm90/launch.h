@@ -5,6 +5,6 @@
 
 namespace sennit::moe::sm90 {
 
-void launch(const pack::LoadedKernel& kernel, const Call& call);
+void launch(int most_rows, const pack::LoadedKernel& kernel, const Call& call);
 
 }  // namespace sennit::moe::sm90
