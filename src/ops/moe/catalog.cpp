@@ -36,10 +36,10 @@ pack::OpSpec spec_of(const char* name) {
                                  {.name = "width"},
                                  {.name = "format", .labels = {"fp8", "mxfp4"}},
                                  {.name = "tokens", .most = SENNIT_MOE_MAX_TOKENS, .batch = true}},
-                  .probes = {{32, 4096, 2048, 0, 1},
-                             {32, 4096, 2048, 0, 100},
+                  .probes = {{32, 4096, 2048, 0, 100},
                              {32, 4096, 2048, 0, 8192},
-                             {32, 4096, 2048, 1, 8192}},
+                             {32, 4096, 2048, 1, 8192},
+                             {32, 4096, 2048, 0, 1}},
                   .layout_headers = grouped::layout_headers()};
   op.layout_headers.insert(op.layout_headers.end(),
                            {"core/strided.h", "ops/common/ids.h", "ops/quantize/params.h", "ops/moe/params.h",
