@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pack.manifests import packed_kernels
-from sennit import cli
+from sennit import cli, pack
 from sennit.bench.engine import model, results, suite, trace
 from sennit.bench.engine.process import EngineError, Process
 from sennit.bench.engine.results import Accuracy, Step
@@ -98,6 +98,8 @@ def test_sennits_kernels_are_sorted_by_their_ops():
     assert found["mhc"] == {"boundary"}
     assert found["fp8"] == {"dense FP8 products", "casts"}
     assert found["moe"] == {"experts' products", "routing, sorting and sums", "bf16 products"}
+    (products,) = (op["kernels"] for op in pack.describe()["ops"] if op["name"] == "moe.experts")
+    assert {name for name in names if trace.category_of(name) == "experts' products"} == set(products)
     assert trace.parts_served(names) == {"mhc", "linear", "moe"}
 
 

@@ -17,7 +17,7 @@ _PATTERNS = {
     "boundary": r"mhc|hc_prenorm|hc_head|hc_expand",
     "attention": r"attn|mla|rope|indexer|compress|mqa|per_?row|persistent_topk|cooperative_topk"
     r"|kda|conv1d|delta_rule|kpool",
-    "experts' products": r"^moe_\w*(narrow|wide|product)|humming|marlin_moe|fused_moe_kernel|GemmType\)[125]",
+    "experts' products": r"^moe_(sm90|portable_product)|humming|marlin_moe|fused_moe_kernel|GemmType\)[125]",
     "routing, sorting and sums": r"moe(?!_portable_logits)|topk|expert|silu|swiglu|act_and_mul"
     r"|ep_scatter|ep_gather",
     "casts": r"^fp8_\w*cast|quant|scale_1x128",
